@@ -1,0 +1,58 @@
+"""Array helpers that every layer shares."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+Array = NDArray[Any]
+Record = TypeVar("Record", bound=Any)
+
+
+def group_codes(*keys: Array) -> Array:
+    """Number the distinct combinations of non-negative integer keys from 0, in lexical order."""
+    codes = np.zeros(len(keys[0]), np.int64)
+    for key in keys:
+        codes = np.unique(codes * (int(key.max(initial=0)) + 1) + key, return_inverse=True)[1]
+    return codes
+
+
+def members(groups: Array, n_groups: int = 0) -> list[Array]:
+    """The ascending positions in each group. A negative code belongs to none."""
+    order = np.argsort(groups, kind="stable")
+    sizes = np.bincount(groups + 1, minlength=n_groups + 1)
+    return np.split(order, np.cumsum(sizes)[:-1])[1:]
+
+
+def membership(groups: Array, n_groups: int = 0) -> sparse.csr_array:
+    """The groups-by-items indicator matrix. A negative code belongs to none."""
+    items = np.flatnonzero(groups >= 0)
+    shape = (max(n_groups, groups.max(initial=-1) + 1), len(groups))
+    return sparse.csr_array((np.ones(len(items)), (groups[items], items)), shape=shape)
+
+
+def group_means(groups: Array, values: Array) -> Array:
+    """The mean row of a matrix in each group."""
+    return membership(groups) @ values / np.bincount(groups).clip(1)[:, None]
+
+
+def per_group(groups: Array, values: Array) -> Array:
+    """The value of each group, for values that are constant within groups."""
+    out = np.zeros(groups.max() + 1, values.dtype)
+    out[groups] = values
+    return out
+
+
+def chunks(n: int, size: int) -> list[slice]:
+    """Cut `range(n)` into the fewest slices of at most `size`, as even as can be."""
+    count = -(-n // max(size, 1))
+    return [slice(n * i // count, n * (i + 1) // count) for i in range(count)]
+
+
+def join(records: Sequence[Record], how: Any = np.concatenate, axis: int = 0) -> Record:
+    """Concatenate or stack dataclasses of arrays, field by field."""
+    first = records[0]
+    return type(first)(*(how([getattr(record, field.name) for record in records], axis) for field in fields(first)))

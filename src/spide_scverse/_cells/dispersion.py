@@ -1,0 +1,71 @@
+"""Newton's method for the negative binomial dispersion ψ, where Var = μ + ψμ²."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+MIN_DISPERSION = 1e-3
+MAX_DISPERSION = 1e3
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """How often each gene has each non-zero count, which is all that the gamma-function terms depend on."""
+
+    gene: Tensor
+    count: Tensor
+    frequency: Tensor
+    n_genes: int
+    n_cells: int
+
+    @classmethod
+    def of(cls, counts: sparse.csr_array, device: torch.device) -> Self:
+        n_cells, n_genes = counts.shape
+        whole = counts.data.astype(np.intp)
+        seen = np.bincount(whole) > 0
+        key = ((np.cumsum(seen) - 1) * n_genes)[whole]
+        key += counts.indices
+        table = np.bincount(key)
+        entries = np.flatnonzero(table)
+        rank, gene = np.divmod(entries, n_genes)
+        parts = gene, np.flatnonzero(seen)[rank].astype(float), table[entries].astype(float)
+        gene_of, count, frequency = (torch.as_tensor(part, device=device) for part in parts)
+        return cls(gene_of, count, frequency, n_genes, n_cells)
+
+    def take(self, kept: Tensor) -> Self:
+        """The histogram of the genes in a mask."""
+        rows, number = kept[self.gene], kept.cumsum(0) - 1
+        return type(self)(
+            number[self.gene[rows]], self.count[rows], self.frequency[rows], int(kept.sum()), self.n_cells
+        )
+
+    def total(self, values: Tensor) -> Tensor:
+        """Sum a function of the count, which is zero at zero, over each gene's cells."""
+        return values.new_zeros(self.n_genes).index_add_(0, self.gene, values * self.frequency)
+
+
+def dispersion_step(histogram: Histogram, dispersion: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
+    """The score for ψ and a Newton step that stays within its bounds.
+
+    With d = 1 + ψμ, `sums` holds each gene's Σ log d, Σ (y - μ)/d, Σ μ/d and Σ μ(1 + ψy)/d².
+    """
+    log_inflation, residual, weight, observed_weight = sums
+    size = 1 / dispersion
+    shifted = histogram.count + size[histogram.gene]
+    first = histogram.total(shifted.digamma() - size.digamma()[histogram.gene])
+    second = histogram.total(shifted.polygamma(1) - size.polygamma(1)[histogram.gene])
+    by_size = first - log_inflation - dispersion * residual
+    by_size_twice = second + dispersion**2 * (2 * weight + residual - observed_weight)
+    score = -(size**2) * by_size
+    information = -(size**4) * by_size_twice - 2 * size**3 * by_size
+
+    # The likelihood is close to quadratic in log(ψ + 1/mean), both near Poisson and far from it.
+    scale = dispersion + histogram.n_cells / histogram.total(histogram.count).clamp_min(1)
+    floor = weight**2 / (4 * histogram.n_cells * (1 + dispersion))
+    log_step = score / (scale * torch.maximum(information - score / scale, floor))
+    target = dispersion + scale * log_step.clamp(-1, 1).expm1()
+    return score, target.maximum(dispersion / 30).clamp(MIN_DISPERSION, MAX_DISPERSION) - dispersion

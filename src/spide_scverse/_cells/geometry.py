@@ -1,0 +1,52 @@
+"""The lie of the tissue: cell spacing, islands within a section, and sections that touch."""
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
+
+from spide_scverse._arrays import Array, group_codes
+
+MIN_ISLAND_CELLS = 50
+MIN_GAP_UM = 50
+MIN_GAP_SPACINGS = 6
+
+
+def cell_spacing(xy: Array) -> float:
+    """The median distance to the nearest other position, or NaN where there is one position only."""
+    distinct = np.unique(xy[:, 0] + 1j * xy[:, 1]).view(float).reshape(-1, 2)
+    if len(distinct) < 2:
+        return np.nan
+    tree = KDTree(distinct, balanced_tree=False)
+    return float(np.median(tree.query(distinct[:: len(distinct) // 1000 + 1], 2)[0][:, 1]))
+
+
+def islands(xy: Array, spacing: float) -> Array:
+    """Number the pieces of one section that empty squares separate. Debris joins the nearest piece."""
+    square = ((xy - xy.min(0)) // np.fmax(MIN_GAP_UM, MIN_GAP_SPACINGS * spacing)).astype(int)
+    square_of_cell = group_codes(*square.T)
+    occupied = square[np.unique(square_of_cell, return_index=True)[1]]
+    pairs = KDTree(occupied).query_pairs(1.5, output_type="ndarray")
+    links = sparse.coo_array((np.ones(len(pairs)), tuple(pairs.T)), shape=(len(occupied),) * 2)
+    piece = connected_components(links, directed=False)[1][square_of_cell]
+    large = np.bincount(piece) >= MIN_ISLAND_CELLS
+    if large.sum() < 2:
+        return np.zeros(len(xy), int)
+    kept = large[piece]
+    piece[~kept] = piece[kept][KDTree(xy[kept]).query(xy[~kept])[1]]
+    return group_codes(piece)
+
+
+def touching_sections(xy: Array, cells: list[Array], spacing: float) -> Array:
+    """Which sections, given by their cells, lie edge to edge with another. Those that overlap have separate frames."""
+    low, high = (np.array([end(xy[rows], 0) for rows in cells]) for end in (np.min, np.max))
+    area, near = (high - low).prod(1), 3 * spacing
+    touching = np.zeros(len(cells), bool)
+    for a, rows in enumerate(cells):
+        overlap = np.minimum(high, high[a]) - np.maximum(low, low[a])
+        beside = (overlap.min(1) > -near) & (overlap.clip(0).prod(1) < 0.15 * np.minimum(area, area[a]))
+        for b in np.flatnonzero(beside):
+            if not (touching[a] and touching[b]):
+                distance = KDTree(xy[cells[b]]).query(xy[rows], distance_upper_bound=near)[0]
+                touching[[a, b]] |= np.isfinite(distance).sum() >= 10
+    return touching

@@ -1,0 +1,125 @@
+"""The cell model of one index type: mean = exp(intercept[stratum] + columns @ slopes) + leaked counts."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from spide_scverse._arrays import Array, per_group
+from spide_scverse._cells.slabs import Slabs
+
+LOG2_MEAN_LIMIT = 40
+
+
+@dataclass(frozen=True)
+class Design:
+    """What the genes of an index type share.
+
+    A stratum is the cells with one intercept. A unit is the strata with one piece of evidence: a patient, or a patient
+    under one condition.
+    """
+
+    slabs: Slabs  # cells by stratum
+    columns: Tensor  # (1 + slopes, slabs, length): ones, log depth, covariates, niches; all zero in the padding
+    unit: Tensor  # (strata,)
+    upper: Tensor  # (2, pairs): the upper triangle of the columns, row by row, so the pairs with the ones come first
+
+    @classmethod
+    def of(cls, columns: Array, stratum: Array, unit: Array, device: torch.device) -> Self:
+        """From centred columns (cells, slopes), with cells in ascending order of stratum."""
+        slabs = Slabs.of(stratum, device)
+        laid_out = slabs.spread(np.column_stack([np.ones(len(columns)), columns])).permute(2, 0, 1).contiguous()
+        upper = torch.triu_indices(len(laid_out), len(laid_out), device=device)
+        return cls(slabs, laid_out, torch.as_tensor(per_group(stratum, unit), device=device), upper)
+
+    @property
+    def n_slopes(self) -> int:
+        return len(self.columns) - 1
+
+    def products(self, run: slice, first: int = 0) -> Tensor:
+        """Products of pairs of columns (pairs, slabs, length), from pair number `first` on."""
+        columns, (left, right) = self.columns[:, run], self.upper[:, first:]
+        return columns.index_select(0, left).mul_(columns.index_select(0, right))
+
+    def project(self, totals: Tensor, run: slice, values: Tensor) -> None:
+        """Add each column's product with `values` (slabs, length, genes) to `totals` (strata, 1 + slopes, genes)."""
+        self.slabs.add(totals, run, torch.bmm(self.columns[:, run].transpose(0, 1), values))
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        """Symmetric matrices (..., slopes, slopes) from their upper triangles (..., pairs of slopes)."""
+        left, right = self.upper[:, len(self.columns) :] - 1
+        pair = left.new_empty((self.n_slopes, self.n_slopes))
+        pair[left, right] = pair[right, left] = torch.arange(len(left), device=left.device)
+        return packed[..., pair]
+
+    def per_unit(self, values: Tensor) -> Tensor:
+        """Sum values (strata, ...) within units."""
+        return values.new_zeros((int(self.unit.max()) + 1, *values.shape[1:])).index_add_(0, self.unit, values)
+
+
+@dataclass(frozen=True)
+class Leak:
+    """Counts that segmentation hands over: rate[unit] * reach @ profile[unit]."""
+
+    reach: Tensor  # (slabs, length, types)
+    profile: Tensor  # (units, types, genes)
+    rate: Tensor  # (units,)
+
+
+@dataclass(frozen=True)
+class Coefficients:
+    """Float64 coefficients of a block of genes."""
+
+    intercepts: Tensor  # (strata, genes)
+    slopes: Tensor  # (slopes, genes)
+    dispersion: Tensor  # (genes,)
+
+    def working(self) -> Self:
+        """As `Block.means` takes them: float32, and in base 2, whose exponential is the quicker."""
+        in_base_2 = ((values / math.log(2)).float() for values in (self.intercepts, self.slopes))
+        return type(self)(*in_base_2, self.dispersion.float())
+
+
+@dataclass(frozen=True)
+class Block:
+    """The counts of a block of genes, with the model for them."""
+
+    design: Design
+    counts: Tensor  # (slabs, length, genes)
+    leak: Leak | None = None
+
+    @property
+    def n_genes(self) -> int:
+        return self.counts.shape[-1]
+
+    def runs(self) -> list[slice]:
+        return self.design.slabs.runs(max(self.n_genes, self.design.upper.shape[1] // 4))
+
+    def take(self, genes: Tensor) -> Self:
+        leak = self.leak and replace(self.leak, profile=self.leak.profile[..., genes])
+        counts = self.counts.gather(2, genes.expand(*self.counts.shape[:2], -1))
+        return replace(self, counts=counts, leak=leak)
+
+    def means(self, run: slice, working: Coefficients) -> tuple[Tensor, Tensor]:
+        """The cells' own means, and those with the leaked counts: the same tensor where nothing leaks."""
+        design, stratum = self.design, self.design.slabs.group[run]
+        own = (design.columns[1:, run].flatten(1).T @ working.slopes).view(len(stratum), -1, self.n_genes)
+        own.add_(working.intercepts[stratum, None]).clamp_(-LOG2_MEAN_LIMIT, LOG2_MEAN_LIMIT).exp2_()
+        if self.leak is None:
+            return own, own
+        unit = design.unit[stratum]
+        return own, torch.baddbmm(own, self.leak.reach[run], self.leak.profile[unit] * self.leak.rate[unit, None, None])
+
+
+def dense_counts(counts: sparse.csr_array, slabs: Slabs) -> Tensor:
+    """Sparse counts (cells, genes) as float32 (slabs, length, genes)."""
+    n_cells, n_genes = counts.shape
+    with_empty_row = sparse.csr_array(
+        (counts.data, counts.indices, np.append(counts.indptr, counts.indptr[-1])), shape=(n_cells + 1, n_genes)
+    )
+    dense = torch.as_tensor(with_empty_row[slabs.item.ravel()].toarray(), dtype=torch.float32)
+    return dense.to(slabs.group.device).view(*slabs.item.shape, n_genes)

@@ -1,0 +1,53 @@
+"""Ragged groups laid out as equal slabs, so that one batched product serves any number of sections."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spide_scverse._arrays import Array, chunks
+
+# Elements in one run of slabs: a few such arrays fit a CPU's cache, or keep a GPU busy.
+RUN_ELEMENTS = {"cpu": 2**17, "cuda": 2**25}
+SLAB_OVERHEAD_ITEMS = 4
+
+
+@dataclass(frozen=True)
+class Slabs:
+    """Each slab holds items of one group, then padding."""
+
+    item: Array  # (slabs, length): the item in each slot, or the number of items for padding
+    group: Tensor  # (slabs,)
+    n_groups: int
+
+    @classmethod
+    def of(cls, groups: Array, device: torch.device) -> Self:
+        """Lay out items with ascending group codes, at the slab length that wastes least."""
+        sizes, lengths = np.bincount(groups), np.arange(4, 257)
+        cost = (-(-sizes // lengths[:, None])).sum(1) * (lengths + SLAB_OVERHEAD_ITEMS)
+        length = int(lengths[cost.argmin()])
+        per_group = -(-sizes // length)
+        padding = per_group * length - sizes
+        item = np.full(per_group.sum() * length, len(groups))
+        item[np.arange(len(groups)) + (np.cumsum(padding) - padding)[groups]] = np.arange(len(groups))
+        group = torch.as_tensor(np.repeat(np.arange(len(sizes)), per_group), device=device)
+        return cls(item.reshape(-1, length), group, len(sizes))
+
+    def spread(self, values: Array) -> Tensor:
+        """Values (items, columns) as float32 (slabs, length, columns), zero in the padding."""
+        padded = np.concatenate([values, np.zeros((1, values.shape[1]))], dtype=np.float32)
+        return torch.as_tensor(padded[self.item], device=self.group.device)
+
+    def runs(self, width: int) -> list[slice]:
+        """Slices of slabs to work on at once, when each item has `width` values."""
+        return chunks(len(self.item), RUN_ELEMENTS[self.group.device.type] // (self.item.shape[1] * width))
+
+    def totals(self, *shape: int) -> Tensor:
+        """Zeros (groups, *shape) to accumulate in."""
+        return torch.zeros((self.n_groups, *shape), dtype=torch.float64, device=self.group.device)
+
+    def add(self, totals: Tensor, run: slice, values: Tensor) -> None:
+        """Add a value per slab of the run to its group's total."""
+        totals.index_add_(0, self.group[run], values.double())

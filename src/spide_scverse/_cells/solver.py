@@ -1,0 +1,159 @@
+"""The negative binomial solver: safeguarded Newton steps for a block of genes at once."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from spide_scverse._cells.dispersion import MAX_DISPERSION, MIN_DISPERSION, Histogram, dispersion_step
+from spide_scverse._cells.model import Block, Coefficients
+
+# Enough to keep the optimum finite where a stratum has no counts or a column separates them, too little to move it.
+PSEUDO_COUNT = 1e-4
+RIDGE = 1e-3
+# Where leakage could explain all of a gene's counts, its own mean needs a firmer hold.
+LEAK_PSEUDO_COUNT = 0.5
+LEAK_RIDGE = 4.0
+MAX_INTERCEPT_STEP = 2.0
+MAX_RMS_STEP = 1.0
+
+
+@dataclass(frozen=True)
+class Hessian:
+    """The negative Hessian of the mean's coefficients, with the intercepts eliminated."""
+
+    total: Tensor  # (strata, genes)
+    cross: Tensor  # (strata, slopes, genes)
+    schur: Tensor  # (genes, slopes, slopes)
+
+    @classmethod
+    def of(cls, total: Tensor, cross: Tensor, slopes: Tensor, ridge: Tensor) -> Self:
+        by_gene = cross.permute(2, 1, 0).contiguous()
+        schur = slopes - (by_gene / total.T[:, None]) @ by_gene.mT
+        # The second term covers float32 rounding between collinear columns.
+        schur.diagonal(0, 1, 2).add_(ridge[:, None] + 1e-6 * slopes.diagonal(0, 1, 2))
+        return cls(total, cross, schur)
+
+    def solve(self, intercept_score: Tensor, slope_score: Tensor) -> tuple[Tensor, Tensor]:
+        alone = intercept_score / self.total
+        slopes = torch.linalg.solve_ex(self.schur, (slope_score - (self.cross * alone[:, None]).sum(0)).T)[0].T
+        return alone - (self.cross * slopes).sum(1) / self.total, slopes
+
+
+@dataclass(frozen=True)
+class Solution:
+    coefficients: Coefficients
+    converged: Tensor  # (genes,)
+    passes: Tensor  # (genes,)
+
+
+def solve(block: Block, histogram: Histogram, max_iter: int, tol: float, start: Coefficients | None = None) -> Solution:
+    """Fit each gene until a step promises less than `tol` in twice its log-likelihood, and take that step."""
+    totals, leaked = _stratum_totals(block)
+    pseudo_count = PSEUDO_COUNT + LEAK_PSEUDO_COUNT * leaked.clamp_max(1)
+    ridge = RIDGE + LEAK_RIDGE * (leaked.sum(0) / totals.sum(0).clamp_min(1)).clamp_max(1)
+    start = start or _start(block, histogram, torch.maximum(totals - leaked, totals / 4) + pseudo_count, totals)
+    solution = torch.cat([start.intercepts, start.slopes, start.dispersion[None]])
+    active = torch.arange(block.n_genes, device=solution.device)
+    converged, passes = torch.zeros_like(active, dtype=torch.bool), torch.zeros_like(active)
+    last_step, last_gain = torch.zeros_like(solution), torch.zeros_like(ridge)
+    for _ in range(max_iter):
+        current = solution[:, active]
+        score, step, damping = _newton_step(block, histogram, _split(current, len(totals)), pseudo_count, ridge)
+        gain = (score * step).sum(0)
+        # The scores at both ends of the last step say whether it went downhill, with no likelihood to compute.
+        overshot = ~((score * last_step).sum(0) >= -0.8 * last_gain - tol) | ~(gain >= 0)
+        done = ~overshot & (gain < tol)
+        solution[:, active] = current + torch.where(overshot, -0.6 * last_step, damping * step)
+        last_step = torch.where(overshot, 0.4 * last_step, damping * step)
+        last_gain = torch.where(overshot, 0.4 * last_gain, damping * gain)
+        converged[active] = done
+        passes[active] += 1
+        kept = (~done).nonzero()[:, 0]
+        if len(kept) == 0:
+            break
+        if len(kept) < len(active):
+            block, histogram = block.take(kept), histogram.take(~done)
+            active, last_step, last_gain, pseudo_count, ridge = (
+                values[..., kept] for values in (active, last_step, last_gain, pseudo_count, ridge)
+            )
+    return Solution(_split(solution, len(totals)), converged, passes)
+
+
+def _split(stacked: Tensor, n_strata: int) -> Coefficients:
+    return Coefficients(stacked[:n_strata], stacked[n_strata:-1], stacked[-1])
+
+
+def _stratum_totals(block: Block) -> tuple[Tensor, Tensor]:
+    """Observed and leaked counts, both (strata, genes)."""
+    design, leak = block.design, block.leak
+    totals = design.slabs.totals(block.n_genes)
+    design.slabs.add(totals, slice(None), block.counts.sum(1))
+    if leak is None:
+        return totals, torch.zeros_like(totals)
+    reach = design.slabs.totals(1, leak.reach.shape[-1])
+    design.slabs.add(reach, slice(None), leak.reach.sum(1, keepdim=True))
+    return totals, (reach @ leak.profile[design.unit].double())[:, 0] * leak.rate[design.unit, None]
+
+
+def _start(block: Block, histogram: Histogram, own_totals: Tensor, totals: Tensor) -> Coefficients:
+    """Means in proportion to depth, and a moment estimate of the dispersion around them."""
+    ones, log_depth = block.design.columns[:2]
+    depth = block.design.slabs.totals(2)
+    powers = torch.stack([log_depth.exp(), (2 * log_depth).exp()], -1) * ones[..., None]
+    block.design.slabs.add(depth, slice(None), powers.sum(1))
+    slopes = totals.new_zeros((block.design.n_slopes, block.n_genes))
+    slopes[0] = 1
+    squared_means = (totals * (totals - 1) * depth[:, 1:] / depth[:, :1] ** 2).sum(0).clamp_min(1e-3)
+    dispersion = histogram.total(histogram.count * (histogram.count - 1)) / squared_means - 1
+    return Coefficients(
+        (own_totals / depth[:, :1]).log(), slopes, dispersion.clamp(10 * MIN_DISPERSION, MAX_DISPERSION / 100)
+    )
+
+
+def _newton_step(
+    block: Block, histogram: Histogram, at: Coefficients, pseudo_count: Tensor, ridge: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The score and the step, stacked as the coefficients are, and the share of each gene's step that is safe."""
+    scores, weights, products, dispersion_sums = _accumulate(block, at.working())
+    intercept_score, slope_score = scores[:, 0] + pseudo_count, scores[:, 1:].sum(0) - ridge * at.slopes
+    total = torch.maximum(weights[:, 0] + pseudo_count, intercept_score.abs() / MAX_INTERCEPT_STEP)
+    hessian = Hessian.of(total, weights[:, 1:], block.design.unpack(products.T), ridge)
+    intercepts, slopes = hessian.solve(intercept_score, slope_score)
+    dispersion_score, dispersion = dispersion_step(histogram, at.dispersion, dispersion_sums)
+    rms_step = ((slopes.T[:, None] @ hessian.schur @ slopes.T[..., None])[:, 0, 0] / total.sum(0)).sqrt()
+    return (
+        torch.cat([intercept_score, slope_score, dispersion_score[None]]),
+        torch.cat([intercepts, slopes, dispersion[None]]),
+        (MAX_RMS_STEP / rms_step).clamp_max(1),
+    )
+
+
+def _accumulate(block: Block, working: Coefficients) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """One pass over the cells: float32 within a run, float64 between runs."""
+    design, dispersion = block.design, working.dispersion
+    n_columns = len(design.columns)
+    scores, weights = (design.slabs.totals(n_columns, block.n_genes) for _ in range(2))
+    products = scores.new_zeros((design.upper.shape[1] - n_columns, block.n_genes))
+    dispersion_sums = scores.new_zeros((4, block.n_genes))
+    for run in block.runs():
+        own, mean = block.means(run, working)
+        terms = own.new_empty((4, *own.shape))
+        log_inflation, residual, weight, observed = terms
+        torch.mul(mean, dispersion, out=log_inflation)
+        torch.add(log_inflation, 1, out=weight)
+        log_inflation.log1p_()
+        torch.sub(block.counts[run], mean, out=residual).div_(weight)
+        torch.div(mean, weight, out=weight)
+        torch.mul(residual, weight, out=observed)
+        torch.addcmul(weight, observed, dispersion, out=observed)
+        dispersion_sums += (design.columns[0, run].view(1, 1, -1).expand(4, 1, -1) @ terms.flatten(1, 2))[:, 0]
+        if block.leak is not None:
+            own_share = own.div_(mean)
+            residual.mul_(own_share)
+            observed.mul_(own_share.square_())
+        design.project(scores, run, residual)
+        design.project(weights, run, observed)
+        products += design.products(run, n_columns).flatten(1) @ observed.flatten(0, 1)
+    return scores, weights, products, dispersion_sums

@@ -1,0 +1,1 @@
+"""AnnData and SpatialData in, the checks, count blocks, and the stored format."""

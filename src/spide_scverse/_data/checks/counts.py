@@ -1,0 +1,49 @@
+"""Checks of the counts and the genes' names."""
+
+import numpy as np
+from anndata import AnnData
+
+from spide_scverse._arrays import Array
+from spide_scverse._data import limits
+from spide_scverse._data.counts import CountReader
+from spide_scverse._data.messages import listed, require_known
+
+
+def check_gene_names(adata: AnnData) -> None:
+    if adata.n_vars == 0:
+        raise ValueError("The table has no genes.")
+    if not adata.var_names.is_unique:
+        repeated = adata.var_names[adata.var_names.duplicated()].unique()
+        raise ValueError(f"Duplicate gene names: {listed(repeated)}. Run `adata.var_names_make_unique()`.")
+
+
+def checked_counts(adata: AnnData, layer: str | None) -> CountReader:
+    """A reader of the counts, once every value has been seen to be one."""
+    layers = [name for name in adata.layers if name is not None]
+    if layer is not None:
+        require_known([layer], layers, "layer", "the layers")
+    matrix, where = (adata.X, "X") if layer is None else (adata.layers[layer], f"layer {layer!r}")
+    fault = "nothing" if matrix is None else _first_fault(CountReader(matrix), where)
+    if fault:
+        others = [name for name in layers if name != layer and not _first_fault(CountReader(adata.layers[name]), name)]
+        fix = f"Pass layer={others[0]!r}, which does." if others else "Put them in a layer, and name it with `layer=`."
+        raise ValueError(f"{where} holds {fault}, but the model needs something that holds raw counts. {fix}")
+    return CountReader(matrix)
+
+
+def _first_fault(counts: CountReader, where: str) -> str | None:
+    for *_, chunk in counts.chunks():
+        if fault := _fault(chunk.data):
+            return fault
+        limits.COUNT.check(chunk.data.max(initial=0), where)
+    return None
+
+
+def _fault(values: Array) -> str | None:
+    if not np.isfinite(values).all():
+        return "NaN or infinite values"
+    if values.min(initial=0) < 0:
+        return "negative values, as scaled data does"
+    if values.dtype.kind == "f" and (fractional := values != np.rint(values)).any():
+        return f"fractions such as {values[fractional][0]:.8g}, as normalised or logged data does"
+    return None

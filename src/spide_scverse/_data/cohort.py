@@ -1,0 +1,81 @@
+"""From a table with niches to the checked arrays that the scheduler takes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from anndata import AnnData
+
+from spide_scverse._arrays import Array
+from spide_scverse._data import limits
+from spide_scverse._data.checks.counts import check_gene_names, checked_counts
+from spide_scverse._data.checks.design import check_one_patient_per_section
+from spide_scverse._data.counts import is_gene
+from spide_scverse._data.current import current_niches, density, labels_fingerprint
+from spide_scverse._data.design import read_design
+from spide_scverse._data.messages import require_known
+from spide_scverse._data.tissue import read_labels
+from spide_scverse._data.variables import read_variables
+from spide_scverse._fit.cohort import Cohort, Settings
+from spide_scverse._fit.record import Exclusion
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The cohort, and what was learned in reading it."""
+
+    cohort: Cohort
+    position: Array
+    exclusions: list[Exclusion]
+    notes: list[str]
+    labels_fingerprint: str
+
+
+def read_cohort(adata: AnnData, key: str, settings: Settings) -> Reading:
+    info, position = current_niches(adata, key)
+    check_gene_names(adata)
+    genes = [str(name) for name in adata.var_names]
+    real = is_gene(genes)
+    require_known(settings.index or [], info.types, "index", "the cell types")
+    require_known(settings.niche or [], info.niches, "niche", "the niche types")
+    require_known(settings.genes or [], np.array(genes)[real], "genes", "the genes (control probes aside)")
+    if len(info.niches) < 2:
+        raise ValueError(f"There is one niche type only, {info.niches[0]!r}, and a type's own niche is not tested.")
+
+    cell_type, section = read_labels(adata, info.cluster_key, info.library_key)
+    variables, names = read_variables(adata, settings)
+    piece = np.nan_to_num(position[:, 2], nan=-1).astype(int)
+    check_one_patient_per_section(variables.assign(section=section), settings.sample_key, info.library_key)
+    design = read_design(variables, names, piece, settings)
+    study = design.study
+    limits.EVIDENCE.check(len(study.units) * len(info.niches) ** 2, "This design")
+    limits.COEFFICIENTS.check(
+        (1 + study.condition.shape[1] + study.covariates.shape[1]) * len(info.niches), "This design"
+    )
+
+    cohort = Cohort(
+        counts=checked_counts(adata, settings.layer),
+        genes=genes,
+        is_gene=real,
+        types=info.types,
+        niches=info.niches,
+        niche_of_type=np.array(info.niche_of_type),
+        densities=[density(adata, key, sigma) for sigma in settings.sigmas],
+        xy=position[:, :2],
+        section=piece,
+        cell_type=cell_type.set_categories(info.types).codes.astype(int),
+        unit=design.unit,
+        stratum=design.stratum,
+        covariates=design.covariates,
+        study=study,
+    )
+    unlabelled = {info.cluster_key: cell_type.isna(), info.library_key: section.isna() & ~cell_type.isna()}
+    exclusions = [
+        *(
+            Exclusion("cells", f"no value in obs[{name!r}]", n_cells=int(lacks.sum()))
+            for name, lacks in unlabelled.items()
+            if lacks.any()
+        ),
+        *design.exclusions,
+        *(Exclusion("gene", "a control probe", genes[gene]) for gene in np.flatnonzero(~real)),
+    ]
+    return Reading(cohort, position, exclusions, design.notes, labels_fingerprint(variables, position))

@@ -1,0 +1,152 @@
+"""From columns of `obs` to the study design: units, intercepts, design matrices and contrasts."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from formulaic import model_matrix
+
+from spide_scverse._arrays import Array, group_codes, per_group
+from spide_scverse._data import limits
+from spide_scverse._data.checks import design as checks
+from spide_scverse._data.variables import is_labels, reference_first
+from spide_scverse._fit.cohort import Settings
+from spide_scverse._fit.record import Exclusion
+from spide_scverse._stats.study import Contrast, Study
+
+MIN_PAIRS = 3
+
+
+@dataclass(frozen=True)
+class Design:
+    study: Study
+    unit: Array  # (cells,)
+    stratum: Array  # (cells,)
+    covariates: Array  # (cells, columns)
+    exclusions: list[Exclusion]
+    notes: list[str]
+
+
+def read_design(cells: pd.DataFrame, names: dict[str, str], piece: Array, settings: Settings) -> Design:
+    """`piece` is each cell's connected section, or -1 for a cell that has no niches."""
+    factors = [name for name in ("condition", "group") if name in cells]
+    labelled = (piece >= 0) & cells[["sample", *factors]].notna().all(axis=1).to_numpy()
+    if "condition" in cells and not is_labels(cells["condition"]):
+        checks.check_continuous(cells["condition"][labelled], piece[labelled], names["condition"])
+    covariates = [name for name in cells if str(name).startswith("covariate")]
+    part = group_codes(piece[labelled], *_codes(cells[labelled][factors]))
+    per_patient = [name for name in covariates if (cells[name][labelled].groupby(part).nunique() <= 1).all()]
+    per_cell = [name for name in covariates if name not in per_patient]
+
+    of_unit = ["sample", *factors, *per_patient]
+    has_unit = labelled & cells[of_unit].notna().all(axis=1).to_numpy()
+    complete = has_unit & cells.notna().all(axis=1).to_numpy()
+    checks.check_enough_patients(cells["sample"][complete], names["sample"], settings.min_samples)
+    unit, stratum = np.full(len(cells), -1), np.full(len(cells), -1)
+    unit[has_unit] = group_codes(*_codes(cells[has_unit][of_unit]))
+    stratum[complete] = group_codes(unit[complete], piece[complete], *_codes(cells[complete].filter(["within"])))
+    limits.UNITS.check(unit.max() + 1, "This design")
+
+    units = _observed(cells[of_unit].iloc[per_group(unit[has_unit], np.flatnonzero(has_unit))])
+    study = _study(units, names, per_patient, settings)
+    matrices = _covariate_matrices(_observed(cells[complete][per_cell]), names)
+    cell_columns = np.zeros((len(cells), sum(matrix.shape[1] for matrix in matrices.values())))
+    cell_columns[complete] = np.column_stack([cell_columns[complete, :0], *matrices.values()])
+    notes = [
+        f"The covariate {names[name]!r} is fitted per {'patient' if name in per_patient else 'cell'}, as "
+        + (f"{cells[name].nunique()} levels." if is_labels(cells[name]) else "a number.")
+        for name in covariates
+    ]
+    notes += [f"{c.name!r} is compared within patients." for c in study.contrasts if c.paired]
+    return Design(study, unit, stratum, cell_columns, _missing(cells[piece >= 0], names), notes)
+
+
+def _codes(frame: pd.DataFrame) -> list[Array]:
+    return [pd.factorize(values, sort=True)[0] for _, values in frame.items()]
+
+
+def _observed(frame: pd.DataFrame) -> pd.DataFrame:
+    used = {str(name): values.cat.remove_unused_categories() for name, values in frame.items() if is_labels(values)}
+    return frame.assign(**used).reset_index(drop=True)
+
+
+def _missing(cells: pd.DataFrame, names: dict[str, str]) -> list[Exclusion]:
+    """The cells that lack a value, by the first value that they lack and by patient."""
+    exclusions, n_cells = [], cells["sample"].value_counts()
+    for variable, name in names.items():
+        lacking, cells = cells["sample"][cells[variable].isna()], cells[cells[variable].notna()]
+        for sample, n in lacking.astype(object).fillna("").value_counts().sort_index().items():
+            kind = "patient" if n == n_cells.get(sample) else "cells"
+            exclusions.append(Exclusion(kind, f"no value in obs[{name!r}]", str(sample) or None, n_cells=n))
+    return exclusions
+
+
+def _covariate_matrices(frame: pd.DataFrame, names: dict[str, str]) -> dict[str, Array]:
+    """Each covariate's standardised columns, under the user's name. A constant has none."""
+    varying = [str(name) for name in frame if frame[name].nunique() > 1]
+    widths = [frame[name].nunique() - 1 if is_labels(frame[name]) else 1 for name in varying]
+    if varying:
+        limits.DESIGN_COLUMNS.check(sum(widths), f"`covariates`, mostly for {names[varying[np.argmax(widths)]]!r},")
+    matrices = {names[name]: _matrix(name, frame) for name in varying}
+    return {name: (matrix - matrix.mean(0)) / matrix.std(0) for name, matrix in matrices.items()}
+
+
+def _matrix(formula: str, frame: pd.DataFrame) -> Array:
+    """The columns beside the intercept, in treatment coding. The levels go in as numbers, so that labels stay text."""
+    coded = {str(name): values.cat.codes.astype("category") for name, values in frame.items() if is_labels(values)}
+    return np.asarray(model_matrix(formula, frame.assign(**coded), context={}), float)[:, 1:]
+
+
+def _study(units: pd.DataFrame, names: dict[str, str], per_patient: list[str], settings: Settings) -> Study:
+    covariates = _covariate_matrices(units[per_patient], names)
+    if "condition" not in units:
+        condition, contrasts = np.empty((len(units), 0)), []
+    elif is_labels(units["condition"]):
+        condition, contrasts = _level_contrasts(units, names, settings)
+    else:
+        condition, contrasts = _continuous_contrast(units, names)
+    checks.check_covariates(condition, covariates, settings.condition)
+    shown = units.reindex(columns=["sample", "condition", "group"], fill_value="").astype(str).astype("category")
+    patient = units["sample"].cat.codes.to_numpy(int)
+    return Study(shown, patient, np.column_stack([condition[:, :0], *covariates.values()]), condition, tuple(contrasts))
+
+
+def _continuous_contrast(units: pd.DataFrame, names: dict[str, str]) -> tuple[Array, list[Contrast]]:
+    name, scale, nobody = names["condition"], float(units["condition"].std()), np.zeros(len(units), bool)
+    if "group" in units or not scale > 0:
+        problem = "`interaction` needs levels" if scale > 0 else "it is the same in all patients"
+        raise ValueError(f"The condition {name!r} is continuous, but {problem}. Pass a condition with levels.")
+    contrast = Contrast(f"per unit of {name}", 0, nobody, nobody, _is_paired(units), scale, is_arm_difference=False)
+    return _matrix("center(condition)", units) / scale, [contrast]
+
+
+def _level_contrasts(units: pd.DataFrame, names: dict[str, str], settings: Settings) -> tuple[Array, list[Contrast]]:
+    factors = {factor: names[factor] for factor in ("condition", "group") if factor in units}
+    limits.DESIGN_COLUMNS.check(np.prod([units[factor].nunique() for factor in factors]), repr(names["condition"]))
+    condition = reference_first(units["condition"], settings.reference, "reference", names["condition"])
+    checks.check_arms(units, factors)
+    reference, *levels = condition.cat.categories
+    if "group" not in units:
+        contrasts = []
+        for number, level in enumerate(levels):
+            arms = (condition == reference).to_numpy(), (condition == level).to_numpy()
+            contrasts.append(Contrast(f"{level} - {reference}", number, *arms, _is_paired(units[arms[0] | arms[1]])))
+        return _matrix("condition", units.assign(condition=condition)), contrasts
+
+    group = reference_first(units["group"], settings.interaction_reference, "interaction_reference", names["group"])
+    reference_group, *groups = group.cat.categories
+    contrasts = []
+    # The interaction's columns follow the main effects, with the condition varying fastest.
+    for number, (other, level) in enumerate((other, level) for other in groups for level in levels):
+        compared = condition.isin([reference, level])
+        arms = (compared & (group == reference_group)).to_numpy(), (compared & (group == other)).to_numpy()
+        name = f"({level} - {reference}) in {other} - ({level} - {reference}) in {reference_group}"
+        paired = all(_is_paired(units[arm], 2) for arm in arms)
+        contrasts.append(Contrast(name, len(levels) + len(groups) + number, *arms, paired, is_arm_difference=False))
+    return _matrix("condition * group", units.assign(condition=condition, group=group)), contrasts
+
+
+def _is_paired(units: pd.DataFrame, min_pairs: int = MIN_PAIRS) -> bool:
+    """Whether enough patients are seen under several conditions to compare within patients alone."""
+    several = units.groupby("sample", observed=True)["condition"].nunique() > 1
+    return bool(several.sum() >= max(min_pairs, len(several) / 2))

@@ -1,0 +1,32 @@
+"""Limits far above real use, so that a wrong column is refused before it can exhaust memory."""
+
+from typing import NamedTuple
+
+
+class Limit(NamedTuple):
+    most: int
+    what: str
+    fix: str
+
+    def check(self, found: float, subject: str) -> None:
+        if found > self.most:
+            raise ValueError(f"{subject} has {found:,.0f} {self.what}; the limit is {self.most:,}. {self.fix}")
+
+
+CELL_TYPES = Limit(500, "cell types", "`cluster_key` should name the cell types, not the cells.")
+NICHES = Limit(150, "niche types", "Use coarser labels, or join types with `merge=`.")
+SECTIONS = Limit(20_000, "sections", "`library_key` should name the pieces of tissue, not the cells.")
+BANDWIDTHS = Limit(20, "bandwidths", "Nearby bandwidths give the same answer: use a few.")
+EXTENT = Limit(50_000, "bandwidths from edge to edge", "Remove cells with stray coordinates, or check `um_per_unit`.")
+LEVELS = Limit(500, "levels", "It should name subtypes or domains, not cells.")
+UNITS = Limit(2_000, "patients (counted once per condition)", "`sample_key` should name the patients, not the cells.")
+DESIGN_COLUMNS = Limit(
+    60, "design columns", "A label takes a column per level: store numbers as numbers, and leave out identifiers."
+)
+EVIDENCE = Limit(
+    2_000_000, "patients × niche types²", "Join types with `merge=` in `tl.niches`, or use coarser labels."
+)
+COEFFICIENTS = Limit(
+    1_500, "patient-level design columns × niche types", "Use fewer covariates, or join types with `merge=`."
+)
+COUNT = Limit(2**24, "counts of one gene in one cell", "Pass raw counts with `layer=`.")

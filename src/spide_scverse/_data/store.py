@@ -1,0 +1,162 @@
+"""The one owner of what is stored in `uns` and `obsm`. docs/stored-format.md describes the format.
+
+Whole entries are assigned, last of all, so that a view leaves its parent alone and an error leaves nothing half done.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from typing import Any, TypeVar, get_type_hints
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from spide_scverse._arrays import Array
+from spide_scverse._data.checks.arguments import check_key
+from spide_scverse._data.messages import listed
+from spide_scverse._fit.cohort import Settings
+from spide_scverse._fit.record import Exclusion, Fit
+
+FORMAT_VERSION = 1
+STEPS = ("niches", "fit", "test")
+Record = TypeVar("Record", bound=Any)
+
+
+@dataclass(frozen=True)
+class NicheInfo:
+    """How the niches in `obsm` were made, and what their columns are."""
+
+    cluster_key: str
+    library_key: str | None
+    spatial_key: str | None  # None for the centroids of a SpatialData's elements
+    coordinate_system: str | None
+    um_per_unit: float
+    edge: str
+    sigmas: list[float]
+    types: list[str]
+    niches: list[str]
+    niche_of_type: list[int]
+    notes: list[str]
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class FitInfo:
+    """How the fit was made, and from what."""
+
+    settings: Settings
+    exclusions: list[Exclusion]
+    notes: list[str]
+    labels_fingerprint: str
+    counts_fingerprint: str
+
+
+@dataclass(frozen=True)
+class Results:
+    min_samples: int
+    triplets: dict[str, pd.DataFrame]  # per test
+    inflation: dict[str, pd.DataFrame]  # per test
+
+
+def niche_key(key: str, sigma: float) -> str:
+    return f"{key}_niche_{sigma:g}"
+
+
+def position_key(key: str) -> str:
+    return f"{key}_position"
+
+
+def check_writable(adata: AnnData, key: str) -> None:
+    check_key(key)
+    if key in adata.uns and not _is_analysis(adata.uns[key]):
+        raise ValueError(f"uns[{key!r}] holds something else, which would be lost. Choose another `key`.")
+    if adata.is_view and adata.isbacked:
+        raise ValueError("A view of a file on disk cannot hold results. Load it with `.to_memory()` first.")
+
+
+def write_niches(adata: AnnData, key: str, info: NicheInfo, position: Array, densities: list[Array]) -> None:
+    earlier = re.compile(re.escape(key) + r"_niche_[\d.e+-]+")
+    arrays = {name: value for name, value in adata.obsm.items() if not earlier.fullmatch(name)}
+    arrays |= {niche_key(key, sigma): density for sigma, density in zip(info.sigmas, densities, strict=True)}
+    adata.obsm = arrays | {position_key(key): position}
+    _write(adata, key, "niches", {"info": _json(info)})
+
+
+def write_fit(adata: AnnData, key: str, info: FitInfo, fit: Fit) -> None:
+    _write(adata, key, "fit", {"info": _json(info), **_flatten(fit)})
+
+
+def write_results(adata: AnnData, key: str, results: Results) -> None:
+    _write(adata, key, "test", _flatten(results))
+
+
+def read_niche_info(adata: AnnData, key: str) -> NicheInfo:
+    return NicheInfo(**json.loads(_read(adata, key, "niches")["info"]))
+
+
+def read_fit_info(adata: AnnData, key: str) -> FitInfo:
+    info = json.loads(_read(adata, key, "fit")["info"])
+    nested = {"settings": Settings(**info["settings"]), "exclusions": [Exclusion(*row) for row in info["exclusions"]]}
+    return FitInfo(**info | nested)
+
+
+def read_fit(adata: AnnData, key: str) -> Fit:
+    return _restore(Fit, _read(adata, key, "fit"))
+
+
+def read_results(adata: AnnData, key: str) -> Results:
+    return _restore(Results, _read(adata, key, "test"))
+
+
+def is_tested(adata: AnnData, key: str) -> bool:
+    return "test" in adata.uns[key]
+
+
+def _is_analysis(entry: Any) -> bool:
+    return isinstance(entry, Mapping) and "format_version" in entry
+
+
+def _write(adata: AnnData, key: str, step: str, entry: dict[str, Any]) -> None:
+    """Store one step, and drop the steps that depended on it."""
+    kept = {earlier: adata.uns[key][earlier] for earlier in STEPS[: STEPS.index(step)]}
+    adata.uns[key] = {"format_version": FORMAT_VERSION, **kept, step: entry}
+
+
+def _read(adata: AnnData, key: str, step: str) -> Mapping[str, Any]:
+    if not _is_analysis(adata.uns.get(key)):
+        others = [name for name, entry in adata.uns.items() if _is_analysis(entry)]
+        hint = f" Or name another analysis with `key=`: there are {listed(others)}." if others else ""
+        cause = ", as `concat` leaves it" if position_key(key) in adata.obsm else ""
+        raise ValueError(f"uns has no analysis {key!r}{cause}. Run `tl.niches` on this object first.{hint}")
+    analysis = adata.uns[key]
+    if analysis["format_version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"uns[{key!r}] has format {analysis['format_version']}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade spide_scverse."
+        )
+    for needed in STEPS[: STEPS.index(step) + 1]:
+        if not analysis.get(needed) or (needed != "test" and "info" not in analysis[needed]):
+            raise ValueError(f"The analysis {key!r} has no result of `tl.{needed}`. Run that first.")
+    return analysis[step]
+
+
+def _json(info: Any) -> str:
+    return json.dumps(asdict(info), ensure_ascii=False, default=np.generic.item)
+
+
+def _flatten(record: Any) -> dict[str, Any]:
+    values = vars(record).items()
+    return {name: _flatten(value) if is_dataclass(value) else value for name, value in values}
+
+
+def _restore(kind: type[Record], entry: Mapping[str, Any]) -> Record:
+    hints = get_type_hints(kind)
+
+    def restored(hint: Any, value: Any) -> Any:
+        if is_dataclass(hint) and isinstance(hint, type):
+            return _restore(hint, value)
+        return value.tolist() if hint == list[str] and not isinstance(value, list) else value
+
+    return kind(**{field.name: restored(hints[field.name], entry[field.name]) for field in fields(kind)})

@@ -1,0 +1,69 @@
+"""Find the table in what the user passed, and read its columns as labels or numbers."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from spide_scverse._data.messages import listed, require_known
+
+if TYPE_CHECKING:
+    from spatialdata import SpatialData
+
+Data: TypeAlias = Union[AnnData, "SpatialData"]
+# What `astype(str)` and zarr leave of a missing value.
+MISSING_TEXT = ("", "nan", "<NA>")
+
+
+def resolve_table(data: Data, table_key: str | None) -> AnnData:
+    if isinstance(data, AnnData):
+        if table_key is not None:
+            raise ValueError("`table_key` names a table of a SpatialData, but this is an AnnData. Leave it out.")
+        return data
+    if not hasattr(data, "tables"):
+        raise TypeError(f"Expected an AnnData or a SpatialData, not {type(data).__name__}.")
+    names = list(data.tables)
+    if table_key is None and len(names) != 1:
+        raise ValueError(f"This SpatialData has {len(names)} tables ({listed(names)}). Name one with `table_key=`.")
+    require_known([table_key or names[0]], names, "table_key", "the tables")
+    return data.tables[table_key or names[0]]
+
+
+def column(adata: AnnData, name: str, argument: str) -> pd.Series:
+    """A column of `obs` in memory, indexed by position."""
+    require_known([name], adata.obs.columns, argument, "the columns of obs")
+    frame = adata.obs[[name]]
+    return (frame if isinstance(frame, pd.DataFrame) else frame.to_memory())[name].reset_index(drop=True)
+
+
+def text(label: Any) -> str:
+    """A label as text, the same whether a missing value has turned its integers into floats or not."""
+    return str(int(label)) if isinstance(label, float | np.floating) and float(label).is_integer() else str(label)
+
+
+def texts(labels: Any) -> list[str] | None:
+    """One label or several, as a list of distinct texts."""
+    if labels is None:
+        return None
+    several = isinstance(labels, Iterable) and not isinstance(labels, str)
+    return list(dict.fromkeys(text(label) for label in (labels if several else [labels])))
+
+
+def as_labels(values: pd.Series) -> pd.Categorical:
+    """Text categories in the column's own order, with none unused."""
+    original = pd.Categorical(values).remove_unused_categories()
+    names = [text(category) for category in original.categories]
+    categories = pd.Index([name for name in dict.fromkeys(names) if name not in MISSING_TEXT], dtype=object)
+    return pd.Categorical.from_codes(np.append(categories.get_indexer(pd.Index(names)), -1)[original.codes], categories)
+
+
+def labels(adata: AnnData, name: str, argument: str) -> pd.Categorical:
+    return as_labels(column(adata, name, argument))
+
+
+def fingerprint(*columns: Any) -> str:
+    """A checksum of the rows of some columns, whatever the order of the rows."""
+    rows = pd.util.hash_pandas_object(pd.DataFrame(dict(enumerate(columns))), index=False)
+    return f"{len(rows)}:{rows.to_numpy().sum(dtype=np.uint64):016x}"

@@ -1,0 +1,88 @@
+"""From the table to the tissue that niches are built on: typed cells in connected sections, in µm."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from spide_scverse._arrays import Array, members
+from spide_scverse._cells.geometry import cell_spacing, islands, touching_sections
+from spide_scverse._data import limits
+from spide_scverse._data.checks import coordinates as checks
+from spide_scverse._data.coordinates import from_obsm
+from spide_scverse._data.messages import listed, require_known
+from spide_scverse._data.table import fingerprint, labels, text, texts
+
+
+@dataclass(frozen=True)
+class Tissue:
+    position: Array  # (cells, 3): x and y in µm from the piece's corner, and the piece; NaN for cells left out
+    notes: list[str]
+
+
+def read_labels(adata: AnnData, cluster_key: str, library_key: str | None) -> tuple[pd.Categorical, pd.Categorical]:
+    """Each cell's type and section."""
+    cell_type = labels(adata, cluster_key, "cluster_key")
+    if library_key is None:
+        return cell_type, pd.Categorical.from_codes(np.zeros(adata.n_obs, int), pd.Index(["the section"]))
+    return cell_type, labels(adata, library_key, "library_key")
+
+
+def niche_fingerprint(
+    adata: AnnData, cluster_key: str, library_key: str | None, spatial_key: str | None, position: Array
+) -> str:
+    """A checksum of the cells, labels and coordinates that niches are made from."""
+    original = from_obsm(adata, spatial_key).T if spatial_key else ()
+    return fingerprint(*read_labels(adata, cluster_key, library_key), *position.T, *original)
+
+
+def merge_types(types: list[str], merge: Mapping[Any, Any] | None) -> tuple[list[str], list[int]]:
+    """The niches' names, and the niche that each type counts towards."""
+    target: dict[str, str] = {}
+    for name, parts in (merge or {}).items():
+        require_known(texts(parts) or [], types, "merge", "the cell types")
+        for part in texts(parts) or []:
+            if target.setdefault(part, text(name)) != text(name):
+                raise ValueError(f"`merge` puts {part!r} in both {target[part]!r} and {text(name)!r}. Choose one.")
+    if clashes := [name for name in target.values() if name in types and name not in target]:
+        raise ValueError(f"`merge` reuses the name of the cell type {clashes[0]!r}. Add it to that merge, or rename.")
+    merged = [target.get(name, name) for name in types]
+    names = list(dict.fromkeys(merged))
+    limits.NICHES.check(len(names), "This analysis")
+    return names, [names.index(name) for name in merged]
+
+
+def read_tissue(adata: AnnData, positions: Array, section: pd.Categorical, kept: Array, sigmas: list[float]) -> Tissue:
+    """Check positions (in µm), and split each section into its islands."""
+    code = np.where(kept, section.codes, -1)
+    sections = {name: rows for name, rows in zip(section.categories, members(code), strict=False) if len(rows)}
+    checks.check_positions(positions, sections, min(sigmas))
+    xy = positions[:, :2]
+    checks.check_fields_of_view(adata, xy, code)
+    spacings = np.array([cell_spacing(xy[rows]) for rows in sections.values()])
+    sizes = [len(rows) for rows in sections.values()]
+    spacing = float(pd.Series(np.repeat(spacings, sizes)).median())
+    checks.check_scale(spacing, sigmas)
+
+    position, split, n_pieces = np.full((len(xy), 3), np.nan), [], 0
+    for (name, rows), own_spacing in zip(sections.items(), spacings, strict=True):
+        pieces = members(islands(xy[rows], own_spacing))
+        split += [name] * (len(pieces) > 1)
+        for piece in pieces:
+            # Rounding keeps a cell in its tile wherever the origin lies.
+            position[rows[piece], :2] = (xy[rows[piece]] - xy[rows[piece]].min(0)).round(6)
+            position[rows[piece], 2] = n_pieces
+            n_pieces += 1
+
+    notes = []
+    if split:
+        notes.append(f"Separate islands of tissue are treated as sections of their own in: {listed(split)}.")
+    if (touching := touching_sections(xy, list(sections.values()), spacing)).any():
+        notes.append(
+            f"These sections touch: {listed(np.array(list(sections))[touching])}. Niches stop at their borders; if "
+            "they are fields of view of one piece of tissue, give `library_key` the column that names that piece."
+        )
+    return Tissue(position, notes)

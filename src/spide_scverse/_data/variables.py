@@ -1,0 +1,89 @@
+"""Read the design's columns of `obs` as labels or as numbers, whichever the data say they are."""
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from pandas.api.types import is_bool_dtype, is_integer_dtype, is_numeric_dtype
+
+from spide_scverse._data import limits
+from spide_scverse._data.messages import listed, require_known
+from spide_scverse._data.table import as_labels, column, labels
+from spide_scverse._fit.cohort import Settings
+
+MAX_INTEGER_CODES = 12
+
+
+def read_variables(adata: AnnData, settings: Settings) -> tuple[pd.DataFrame, dict[str, str]]:
+    """The columns of the design under names of our own, which are safe in a formula, and the user's name for each."""
+    cells = pd.DataFrame({"sample": labels(adata, settings.sample_key, "sample_key")})
+    names, n_patients = {"sample": settings.sample_key}, cells["sample"].nunique()
+    limits.UNITS.check(n_patients, f"obs[{settings.sample_key!r}]")
+    if settings.condition is not None:
+        values = column(adata, settings.condition, "condition")
+        cells["condition"], names["condition"] = _condition(values, settings.reference, n_patients), settings.condition
+    if settings.interaction is not None:
+        cells["group"], names["group"] = labels(adata, settings.interaction, "interaction"), settings.interaction
+    if settings.within is not None:
+        cells["within"], names["within"] = labels(adata, settings.within, "within"), settings.within
+        limits.LEVELS.check(cells["within"].nunique(), f"within={settings.within!r}")
+    for number, name in enumerate(settings.covariates):
+        cells[f"covariate{number}"] = _covariate(column(adata, name, "covariates"), n_patients)
+        names[f"covariate{number}"] = name
+    return cells, names
+
+
+def _covariate(values: pd.Series, n_patients: int) -> pd.Series:
+    """Labels also fit a number with few values, so integers that could be codes are read as labels."""
+    if _is_number(values) and not _could_be_codes(values, n_patients):
+        return _numbers(values)
+    return pd.Series(as_labels(values))
+
+
+def _condition(values: pd.Series, reference: str | None, n_patients: int) -> pd.Series:
+    """Numbers for a continuous condition, or labels."""
+    if reference is not None or not _is_number(values) or values.nunique() <= 2:
+        return pd.Series(as_labels(values))
+    if _could_be_codes(values, n_patients):
+        raise ValueError(
+            f"The condition {values.name!r} holds the integers {listed(sorted(values.dropna().unique()))}, which could "
+            "be groups or amounts. For groups pass `reference=`; for amounts convert it with `.astype(float)`."
+        )
+    return _numbers(values)
+
+
+def reference_first(values: pd.Series, reference: str | None, argument: str, name: str) -> pd.Series:
+    """Labels with the reference as the first level. Of two levels, the first is the default."""
+    levels = values.cat.categories.tolist()
+    if reference is None and len(levels) > 2:
+        raise ValueError(
+            f"{name!r} has {len(levels)} levels ({listed(levels)}). Name the one to compare the others with in "
+            f"`{argument}=`; if these are amounts, convert the column with `.astype(float)`."
+        )
+    if reference is None:
+        return values
+    require_known([reference], levels, argument, f"the levels of {name!r} ({listed(levels)})")
+    return values.cat.reorder_categories([reference, *(level for level in levels if level != reference)])
+
+
+def is_labels(values: pd.Series) -> bool:
+    return isinstance(values.dtype, pd.CategoricalDtype)
+
+
+def _is_number(values: pd.Series) -> bool:
+    inferred = values.infer_objects()
+    return is_numeric_dtype(inferred) and not is_bool_dtype(inferred)
+
+
+def _numbers(values: pd.Series) -> pd.Series:
+    numbers = pd.Series(values.to_numpy(float, na_value=np.nan))
+    if np.isinf(numbers).any():
+        raise ValueError(f"obs[{values.name!r}] holds infinite values. Replace them, or set them to NaN.")
+    return numbers
+
+
+def _could_be_codes(values: pd.Series, n_patients: int) -> bool:
+    distinct = values.dropna().unique()
+    # A missing value turns integers into floats.
+    whole = is_integer_dtype(values) or (values.hasnans and not np.any(distinct.astype(float) % 1))
+    repeated = len(distinct) <= n_patients / 2 or max(distinct) <= len(distinct)
+    return bool(whole and len(distinct) <= MAX_INTEGER_CODES and repeated)

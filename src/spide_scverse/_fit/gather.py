@@ -1,0 +1,125 @@
+"""Put the blocks together into the record of a fit, and find each pair's typical gene."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from spide_scverse._arrays import Array, join, members, membership
+from spide_scverse._fit.blocks import Estimates
+from spide_scverse._fit.cohort import Cohort, Settings
+from spide_scverse._fit.index_cells import IndexCells
+from spide_scverse._fit.plan import IndexPlan, Plan
+from spide_scverse._fit.record import Fit, GeneFits, IndexFits, Status
+from spide_scverse._stats.centring import typical
+from spide_scverse._stats.study import Study, condition_regression
+
+
+@dataclass(frozen=True)
+class IndexResult:
+    """What the pilot of an index type found, and each block's genes and estimates."""
+
+    leak_rate: Array
+    slope_variance: Array
+    genes: list[Array]
+    estimates: list[Estimates]
+
+
+def gather(cohort: Cohort, plan: Plan, settings: Settings, results: list[IndexResult]) -> Fit:
+    pairs = list(zip(plan.index, results, strict=True))
+    index = join([_index_fit(cohort, index.cells, result) for index, result in pairs], np.stack)
+    fit = Fit(
+        gene_names=cohort.genes,
+        type_names=cohort.types,
+        niche_names=cohort.niches,
+        sigmas=np.array(settings.sigmas),
+        niche_reported=np.isin(cohort.niches, settings.niche or cohort.niches),
+        units=cohort.study.units,
+        contrasts=_contrasts(cohort.study),
+        arms=_arms(cohort.study),
+        type_cells=plan.type_cells,
+        gene_totals=plan.gene_totals,
+        niche_of_type=cohort.niche_of_type,
+        genes=join([_gene_fits(number, *pair) for number, pair in enumerate(pairs)]),
+        index=index,
+        centre=np.empty(0),
+        reference_centre=np.empty(0),
+    )
+    return _centred(fit)
+
+
+def _contrasts(study: Study) -> pd.DataFrame:
+    rows = [("condition", c.name, c.scale, c.paired, bool(c.reference.any())) for c in study.contrasts]
+    columns = ["test", "contrast", "scale", "paired", "has_arms"]
+    table = pd.DataFrame([("pooled", "pooled", 1.0, False, False), *rows], columns=columns)
+    return table.astype({"test": "category", "contrast": "category"})
+
+
+def _arms(study: Study) -> Array:
+    nobody = np.zeros(len(study.units), bool)
+    return np.array([(nobody, nobody), *((c.reference, c.other) for c in study.contrasts)])
+
+
+def _gene_fits(number: int, index: IndexPlan, result: IndexResult) -> GeneFits:
+    genes = np.concatenate(result.genes)
+    order = np.argsort(genes)
+    genes = genes[order]
+    return GeneFits(
+        index=np.full(len(genes), number, np.int32),
+        gene=genes.astype(np.int32),
+        reported=np.isin(genes, index.reported),
+        background=np.isin(genes, index.background),
+        mean_count=index.mean_count[genes].astype(np.float32),
+        detected=(index.detected[genes] / len(index.cells.rows)).astype(np.float32),
+        **{name: values[order] for name, values in vars(join(result.estimates)).items()},
+    )
+
+
+def _index_fit(cohort: Cohort, cells: IndexCells, result: IndexResult) -> IndexFits:
+    study, bandwidths = cohort.study, range(len(cells.niches))
+    varies = np.stack([cells.niche_varies(bandwidth) for bandwidth in bandwidths], 1)
+    reference, other = _arms(study).swapaxes(0, 1)
+
+    def patients(arms: Array) -> Array:
+        of_unit = membership(study.patient[cells.units])
+        counts = [(of_unit @ (varies.reshape(len(varies), -1) * arm[cells.units, None]) > 0).sum(0) for arm in arms]
+        return np.reshape(counts, (len(arms), *varies.shape[1:])).astype(np.int32)
+
+    def in_study(values: Array) -> Array:
+        return np.bincount(cells.units, values, len(study.units)).astype(values.dtype)
+
+    sd = np.stack([niches.sd for niches in cells.niches])
+    shift = [[condition_regression(study, c, cells.units, n.level)[1] for n in cells.niches] for c in study.contrasts]
+    return IndexFits(
+        cell_type=np.array(cells.cell_type),
+        own_niche=cohort.niche_of_type[cells.cell_type],
+        n_cells=in_study(np.bincount(cells.unit)),
+        leak_rate=in_study(result.leak_rate),
+        mean_reach=cells.reach.mean(0),
+        reach_slopes=np.stack([cells.reach_slopes(bandwidth) for bandwidth in bandwidths]),
+        niche_sd=sd,
+        niche_range=np.stack([np.ptp(np.quantile(niches.columns, (0.1, 0.9), 0), 0) for niches in cells.niches]),
+        slope_variance=result.slope_variance,
+        niche_shift=np.array([np.zeros_like(sd), *shift]) / np.where(sd > 0, sd, np.inf),
+        n_samples=patients(reference | other | ~other.any(1, keepdims=True)),
+        n_reference=patients(reference),
+        n_other=patients(other),
+    )
+
+
+def _centred(fit: Fit) -> Fit:
+    genes = fit.genes
+    centre = np.zeros(fit.index.n_samples.shape)
+    reference_centre = np.zeros_like(centre[:, 1:])
+    background = members(np.where(genes.background, genes.index, -1))
+    for contrast, bandwidth in np.ndindex(centre.shape[1:3]):
+        at = (slice(None), contrast, bandwidth)
+        variance = np.maximum(genes.model_variance[at], genes.sandwich_variance[at])
+        variance[fit.status(contrast, bandwidth) != Status.TESTED] = np.nan
+        for index, rows in enumerate(background):
+            if len(rows):
+                centre[index, contrast, bandwidth] = typical(genes.estimate[at][rows], variance[rows])
+            if len(rows) and contrast:
+                slopes = genes.reference_slope[rows, contrast - 1, bandwidth]
+                reference_centre[index, contrast - 1, bandwidth] = typical(slopes, variance[rows] / 2)
+    return replace(fit, centre=centre, reference_centre=reference_centre)

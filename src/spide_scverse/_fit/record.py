@@ -1,0 +1,120 @@
+"""The record of a fit: a few numbers per triplet, contrast and bandwidth, from which every table follows.
+
+Slopes are per within-section SD of the log1p niche. Contrast 0 is the pooled test.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from spide_scverse._arrays import Array
+
+MIN_DF = 2
+MAX_MODEL_VARIANCE = 100
+
+
+class Status(IntEnum):
+    """Whether a triplet is tested at a bandwidth and, if not, the first reason."""
+
+    TESTED = 0
+    OWN_NICHE = 1
+    NOT_CONVERGED = 2
+    CONSTANT_NICHE = 3
+    EMPTY_ARM = 4
+    NOT_ESTIMABLE = 5
+    FEW_DF = 6
+
+
+class Exclusion(NamedTuple):
+    """Something left out of the analysis."""
+
+    kind: str
+    reason: str
+    name: str | None = None
+    index_type: str | None = None
+    n_cells: int | None = None
+
+
+@dataclass(frozen=True)
+class GeneFits:
+    """A row per fitted (index type, gene)."""
+
+    index: Array  # (rows,): a position in `IndexFits`
+    gene: Array  # (rows,)
+    reported: Array  # (rows,): asked for, and not only fitted to stand for the panel
+    background: Array  # (rows,): stands for the panel at large
+    mean_count: Array  # (rows,)
+    detected: Array  # (rows,): the share of index cells with a count
+    converged: Array  # (rows, bandwidths)
+    dispersion: Array  # (rows, bandwidths)
+    tile_variance: Array  # (rows, bandwidths)
+    estimate: Array  # (rows, contrasts, bandwidths, niches), not centred
+    model_variance: Array  # (rows, contrasts, bandwidths, niches)
+    sandwich_variance: Array  # (rows, contrasts, bandwidths, niches)
+    df: Array  # (rows, contrasts, bandwidths, niches)
+    reference_slope: Array  # (rows, contrasts - 1, bandwidths, niches), not centred
+
+
+@dataclass(frozen=True)
+class IndexFits:
+    """An entry per fitted index type."""
+
+    cell_type: Array  # (index,)
+    own_niche: Array  # (index,)
+    n_cells: Array  # (index, units): the cells fitted
+    leak_rate: Array  # (index, units)
+    mean_reach: Array  # (index, types)
+    reach_slopes: Array  # (index, bandwidths, types, niches): how the transcripts within reach follow each niche
+    niche_sd: Array  # (index, bandwidths, niches): 0 for a niche that does not vary
+    niche_range: Array  # (index, bandwidths, niches): from the 10th to the 90th percentile, in SD
+    slope_variance: Array  # (index, bandwidths, niches)
+    niche_shift: Array  # (index, contrasts, bandwidths, niches)
+    n_samples: Array  # (index, contrasts, bandwidths, niches): patients in whom the niche varies
+    n_reference: Array  # (index, contrasts, bandwidths, niches)
+    n_other: Array  # (index, contrasts, bandwidths, niches)
+
+
+@dataclass(frozen=True)
+class Fit:
+    gene_names: list[str]
+    type_names: list[str]
+    niche_names: list[str]
+    sigmas: Array  # (bandwidths,)
+    niche_reported: Array  # (niches,)
+    units: pd.DataFrame  # `sample`, `condition`, `group`
+    contrasts: pd.DataFrame  # `test`, `contrast`, `scale`, `paired`, `has_arms`
+    arms: Array  # (contrasts, 2, units): the units in the reference arm and in the other
+    type_cells: Array  # (types, units): cells with counts, fitted or not
+    gene_totals: Array  # (types, genes)
+    niche_of_type: Array  # (types,)
+    genes: GeneFits
+    index: IndexFits
+    centre: Array  # (index, contrasts, bandwidths, niches): the typical gene's estimate
+    reference_centre: Array  # (index, contrasts - 1, bandwidths, niches)
+
+    @property
+    def index_names(self) -> list[str]:
+        return [self.type_names[k] for k in self.index.cell_type]
+
+    def patients(self, units: Array) -> Array:
+        """How many patients each row of a mask (rows, units) holds."""
+        sample = self.units["sample"].cat.codes.to_numpy()
+        return np.array([len(set(sample[row])) for row in units], int)
+
+    def status(self, contrast: int, bandwidth: int) -> Array:
+        """The `Status` of each triplet (rows, niches)."""
+        genes, index, at = self.genes, self.index, (slice(None), contrast, bandwidth)
+        smaller_arm = np.minimum(index.n_reference[at], index.n_other[at])
+        variance = genes.model_variance[at]
+        reasons = {
+            Status.OWN_NICHE: index.own_niche[genes.index, None] == np.arange(len(self.niche_names)),
+            Status.NOT_CONVERGED: ~genes.converged[:, bandwidth, None],
+            Status.CONSTANT_NICHE: index.niche_sd[genes.index, bandwidth] == 0,
+            Status.EMPTY_ARM: (smaller_arm[genes.index] < 2) & self.contrasts["has_arms"].iloc[contrast],
+            Status.NOT_ESTIMABLE: ~((variance > 0) & (variance < MAX_MODEL_VARIANCE)),
+            Status.FEW_DF: ~(genes.df[at] >= MIN_DF),
+        }
+        return np.select(list(reasons.values()), list(reasons), Status.TESTED).astype(np.int8)

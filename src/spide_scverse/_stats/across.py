@@ -1,0 +1,151 @@
+"""Weighted least squares across patients, with a bias-reduced sandwich and Satterthwaite degrees of freedom."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from spide_scverse._arrays import chunks, join
+
+SLOPE_VARIANCE_STEPS = 3
+MAX_GENE_INFLUENCE = 4.0
+CHUNK_ELEMENTS = {"cpu": 2**19, "cuda": 2**26}
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """Each unit's evidence once slopes are allowed to vary between units."""
+
+    precision: Tensor  # (genes, units, niches, niches)
+    slopes: Tensor  # (genes, units, niches): the precision times the unit's own slopes
+
+    def __getitem__(self, index: slice | tuple[slice, Tensor]) -> "Weighted":
+        return Weighted(self.precision[index], self.slopes[index])
+
+
+@dataclass(frozen=True)
+class UnitDesign:
+    """A regression of the units' slopes, and the coefficients to test."""
+
+    matrix: Tensor  # (units, niches, coefficients)
+    tested: Tensor  # (tests,)
+    patient: Tensor  # (units,), numbered from 0
+    paired: bool = False  # whether each patient has slopes of their own
+
+
+@dataclass(frozen=True)
+class Contrasts:
+    """All (genes, tests). What cannot be estimated is NaN."""
+
+    estimate: Tensor
+    model_variance: Tensor
+    sandwich_variance: Tensor
+    df: Tensor
+
+
+def weigh(information: Tensor, weighted_slopes: Tensor, slope_variance: Tensor) -> Weighted:
+    """Add a variance per niche to each unit's sampling variance, without inverting its information."""
+    widened = information * slope_variance
+    widened.diagonal(0, -2, -1).add_(1)
+    both = torch.linalg.solve_ex(widened, torch.cat([information, weighted_slopes[..., None]], -1))[0]
+    return Weighted(both[..., :-1].contiguous(), both[..., -1].contiguous())
+
+
+def slope_variance(information: Tensor, weighted_slopes: Tensor, design: UnitDesign) -> Tensor:
+    """A moment estimate of the variance of each niche's slope between units, shared by the genes."""
+    variance = information.new_full(information.shape[-1:], 1e-3)
+    for _ in range(SLOPE_VARIANCE_STEPS):
+        excess, squared_size = torch.zeros_like(variance), torch.zeros_like(variance)
+        for genes in _gene_chunks(information, design):
+            weighted = weigh(information[genes], weighted_slopes[genes], variance)
+            fit = _regress(weighted, design.matrix)
+            explained = (
+                fit.weighted_design * (fit.weighted_design.flatten(1, 2) @ fit.inverse).view_as(fit.weighted_design)
+            ).sum(-1)
+            expected = weighted.precision.diagonal(0, -2, -1) - explained
+            size = expected.square().sum(1).sqrt()
+            excess += torch.minimum((fit.residual.square() - expected).sum(1), MAX_GENE_INFLUENCE * size).sum(0)
+            squared_size += size.square().sum(0)
+        variance = (variance + excess / squared_size.clamp_min(1e-6)).clamp(0, 10)
+    return variance
+
+
+def mean_slopes(weighted: Weighted) -> Tensor:
+    """The precision-weighted mean of the units' slopes (genes, niches)."""
+    return (_pseudo_inverse(weighted.precision.sum(1))[0] @ weighted.slopes.sum(1)[..., None])[..., 0]
+
+
+def across_patients(weighted: Weighted, design: UnitDesign) -> Contrasts:
+    """Estimate the tested coefficients, with patients as the independent clusters."""
+    return join([_sandwich(weighted[genes], design) for genes in _gene_chunks(weighted.precision, design)], torch.cat)
+
+
+@dataclass(frozen=True)
+class _Regression:
+    weighted_design: Tensor  # (genes, units, niches, coefficients)
+    inverse: Tensor  # (genes, coefficients, coefficients)
+    estimable: Tensor  # (genes, coefficients)
+    coefficients: Tensor  # (genes, coefficients)
+    residual: Tensor  # (genes, units, niches)
+
+
+def _gene_chunks(precision: Tensor, design: UnitDesign) -> list[slice]:
+    return chunks(len(precision), CHUNK_ELEMENTS[precision.device.type] // design.matrix.numel())
+
+
+def _pseudo_inverse(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Act as the pseudo-inverse on the range of each matrix, and say which unit vectors lie in that range."""
+    ridge = 1e-11 * matrix.diagonal(0, -2, -1).amax(-1, keepdim=True) + 1e-20
+    inverse = torch.linalg.inv_ex(matrix + torch.diag_embed(ridge.expand(matrix.shape[:-1])))[0]
+    return inverse, (ridge * inverse.diagonal(0, -2, -1)).abs() < 1e-5
+
+
+def _regress(weighted: Weighted, matrix: Tensor) -> _Regression:
+    weighted_design = weighted.precision @ matrix
+    rows = matrix.flatten(-3, -2)
+    inverse, estimable = _pseudo_inverse(rows.mT @ weighted_design.flatten(1, 2))
+    coefficients = weighted.slopes.flatten(1)[:, None] @ rows @ inverse
+    residual = weighted.slopes - (weighted_design.flatten(1, 2) @ coefficients.mT).view_as(weighted.slopes)
+    return _Regression(weighted_design, inverse, estimable, coefficients[:, 0], residual)
+
+
+def _per_patient(values: Tensor, patient: Tensor) -> Tensor:
+    """Sum (genes, units, ...) within patients, in no set order."""
+    n_patients = int(patient.max()) + 1
+    return values.new_zeros((len(values), n_patients, *values.shape[2:])).index_add_(1, patient, values)
+
+
+def _within_patients(weighted: Weighted, design: UnitDesign) -> Tensor:
+    """The design less each patient's precision-weighted mean, which absorbs the patients' own slopes."""
+    inverse = _pseudo_inverse(_per_patient(weighted.precision, design.patient))[0]
+    return (
+        design.matrix - (inverse @ _per_patient(weighted.precision @ design.matrix, design.patient))[:, design.patient]
+    )
+
+
+def _sandwich(weighted: Weighted, design: UnitDesign) -> Contrasts:
+    matrix = _within_patients(weighted, design) if design.paired else design.matrix
+    fit = _regress(weighted, matrix)
+    n_genes, n_units, n_niches = weighted.slopes.shape
+    influence = (matrix.flatten(-3, -2) @ fit.inverse[..., design.tested]).reshape(n_genes, n_units, n_niches, -1)
+    error = (influence * fit.residual[..., None]).sum(2)
+    overlap = influence.mT @ fit.weighted_design
+    variance = (overlap * fit.inverse[:, None, design.tested]).sum(-1)
+    if design.patient.max() + 1 < n_units:
+        error, overlap, variance = (_per_patient(values, design.patient) for values in (error, overlap, variance))
+
+    # From here on: (genes, tests, patients, ...).
+    error, variance, overlap = error.mT, variance.mT.clamp_min(0), overlap.transpose(1, 2).contiguous()
+    projected = (overlap.flatten(1, 2) @ fit.inverse).view_as(overlap)
+    fitted = (projected * overlap).sum(-1)
+    alone = variance - fitted <= 1e-5 * variance
+    inflation = torch.where(alone, 0, variance / (variance - fitted))
+    projected *= inflation[..., None]
+    gram = projected @ overlap.mT if overlap.shape[-2] < overlap.shape[-1] else projected.mT @ overlap
+    between = (gram * gram.mT).sum((-2, -1)) - (inflation * fitted).square().sum(-1)
+    model = variance.sum(-1)
+    df = model.square() / (variance.square().sum(-1) + between.clamp_min(0))
+    # A patient who alone determines a coefficient leaves no residual to show how far off they are.
+    df = torch.where((variance * alone).sum(-1) > 0.01 * model, 0, df)
+    values = fit.coefficients[:, design.tested], model, (inflation * error.square()).sum(-1), df
+    return Contrasts(*(torch.where(fit.estimable[:, design.tested], value, torch.nan) for value in values))

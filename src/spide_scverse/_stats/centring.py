@@ -1,0 +1,24 @@
+"""The typical gene's slope, which is what moves with depth rather than with any one gene."""
+
+import numpy as np
+import pandas as pd
+
+from spide_scverse._arrays import Array
+
+# Centring assumes that most genes do not respond, so it fades in between these panel sizes.
+FADE_GENES = (8, 24)
+MEAN_SHIFT_STEPS = 30
+
+
+def typical(estimate: Array, variance: Array) -> Array:
+    """The mode over genes (the first axis) by mean shift from the median, ignoring NaN."""
+    shape = estimate.shape[1:]
+    estimate, variance = (values.reshape(len(values), -1).astype(float) for values in (estimate, variance))
+    known = np.isfinite(estimate) & np.isfinite(variance)
+    centre = pd.DataFrame(np.where(known, estimate, np.nan)).median().fillna(0).to_numpy()
+    estimate, precision = np.where(known, estimate, 0), np.divide(1, variance, out=np.zeros_like(variance), where=known)
+    for _ in range(MEAN_SHIFT_STEPS):
+        distance = estimate - centre
+        weight = np.exp(-0.5 * np.minimum(distance**2 * precision, 200)) * precision
+        centre = centre + (weight * distance).sum(0) / (weight.sum(0) + 1e-30)
+    return (centre * np.interp(known.sum(0), FADE_GENES, (0, 1))).reshape(shape)

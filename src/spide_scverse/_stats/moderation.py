@@ -1,0 +1,172 @@
+"""Empirical partially Bayes p-values (Ignatiadis and Sen, arXiv:2303.02887).
+
+A sandwich variance from a dozen patients is too noisy for a t-test. The p-value instead averages over what the true
+variance could be, given that estimate and the distribution of variances over all triplets.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from scipy import special
+from torch import Tensor
+
+from spide_scverse._arrays import Array, chunks, group_codes, group_means
+
+GRID = np.geomspace(0.1, 300, 48)
+FAR_TAIL = 2 * (GRID >= 0.8) / GRID / ((GRID >= 0.8) / GRID).sum()
+TRIPLETS_PER_STRATUM = 1500
+MAX_STRATA = 4
+EM_STEPS = 150
+# Below the first number of triplets the test is a t-test; it fades into the moderated test up to the second.
+FADE_TRIPLETS = (100, 500)
+ROWS_PER_CHUNK = 2048
+MIN_PVALUE = 1e-300
+
+
+@dataclass(frozen=True)
+class Triplets:
+    """The tested triplets of one contrast and bandwidth. Every field is (triplets,)."""
+
+    model_variance: Array
+    sandwich_variance: Array
+    df: Array
+    gene: Array
+    index_type: Array
+    niche_type: Array
+    mean_count: Array
+    tile_variance: Array
+    background: Array  # whether the triplet stands for the panel at large, and so may shape the prior
+
+
+@dataclass(frozen=True)
+class VariancePosterior:
+    """What each triplet's true variance could be: `scale` times a value on GRID."""
+
+    scale: Array  # (triplets,)
+    sandwich_variance: Array  # (triplets,)
+    df: Array  # (triplets,)
+    stratum: Array  # (triplets,), fractional: the prior is interpolated between strata
+    priors: Array  # (strata, grid)
+    trust: float  # the weight of the mixture against the t-test
+
+    @classmethod
+    def learn(cls, triplets: Triplets) -> Self:
+        learned = triplets.background
+        trust = float(np.interp(learned.sum(), FADE_TRIPLETS, (0, 1)))
+        scale, stratum, priors = triplets.model_variance, np.zeros(len(learned)), np.ones((1, len(GRID)))
+        if trust:
+            scale = _predicted_variance(triplets)
+            n_strata = int(np.clip(learned.sum() // TRIPLETS_PER_STRATUM, 1, MAX_STRATA))
+            size = np.log(triplets.model_variance)
+            knots = np.quantile(size[learned], (np.arange(n_strata) + 0.5) / n_strata)
+            stratum = np.interp(size, knots, np.arange(n_strata))
+            ratio = (triplets.sandwich_variance / scale)[learned]
+            priors = _priors(ratio, triplets.df[learned], _share_in_strata(stratum[learned], n_strata))
+        return cls(scale, triplets.sandwich_variance, triplets.df, stratum, priors, trust)
+
+    def __getitem__(self, rows: Array | slice) -> Self:
+        per_triplet = self.scale[rows], self.sandwich_variance[rows], self.df[rows], self.stratum[rows]
+        return type(self)(*per_triplet, self.priors, self.trust)
+
+    def pvalue(self, estimate: Array) -> Array:
+        out = np.empty(len(estimate))
+        for rows, part, weights in self._chunks():
+            out[rows] = part._tail(weights, np.abs(estimate[rows]))[0]
+        return out.clip(MIN_PVALUE, 1)
+
+    def errors(self, alpha: Array) -> tuple[Array, Array]:
+        """Standard errors, and the half-widths of intervals: the estimates whose p-values would be `alpha`."""
+        error, half_width = np.empty(len(alpha)), np.empty(len(alpha))
+        for rows, part, weights in self._chunks():
+            moderated = part.scale * (weights.numpy() @ GRID)
+            error[rows] = np.sqrt(self.trust * moderated + (1 - self.trust) * part.sandwich_variance)
+            width = -special.ndtri(alpha[rows] / 2) * error[rows]
+            for _ in range(30):
+                tail, density = part._tail(weights, width, with_density=True)
+                step = (np.log(tail / alpha[rows]) * tail / (density * width)).clip(-0.5, 0.5)
+                width = width * np.exp(step)
+                if np.abs(step).max() < 3e-3:
+                    break
+            half_width[rows] = width
+        return error, half_width
+
+    def _chunks(self) -> Iterator[tuple[slice, Self, Tensor]]:
+        for rows in chunks(len(self.df), ROWS_PER_CHUNK):
+            part = self[rows]
+            weights = _likelihood(part.sandwich_variance / part.scale, part.df)
+            weights *= torch.from_numpy(_share_in_strata(part.stratum, len(self.priors)) @ self.priors)
+            yield rows, part, weights.div_(weights.sum(1, keepdim=True))
+
+    def _tail(self, weights: Tensor, size: Array, with_density: bool = False) -> tuple[Array, Array]:
+        """The null probability of an estimate beyond ±size and, if asked for, the density of its absolute value."""
+        per_root = torch.from_numpy(1 / np.sqrt(2 * GRID))
+        z = torch.outer(torch.from_numpy(size / np.sqrt(self.scale)), per_root).clamp_max_(26)
+        tail, density = self.trust * z.erfc().mul_(weights).sum(1).numpy(), np.zeros(len(size))
+        if with_density:
+            bells = z.square_().mul_(-1 / math.log(2)).exp2_().mul_(weights) @ per_root
+            density = self.trust * bells.numpy() * 2 / np.sqrt(np.pi * self.scale)
+        if self.trust < 1:
+            error, df = np.sqrt(self.sandwich_variance), self.df
+            t = size / error
+            tail += (1 - self.trust) * 2 * special.stdtr(df, -t)
+            bell = (1 + t**2 / df) ** (-(df + 1) / 2) / (np.sqrt(df) * special.beta(0.5, df / 2))
+            density += (1 - self.trust) * 2 * bell / error
+        return tail, density
+
+
+def _predicted_variance(triplets: Triplets) -> Array:
+    """Scale the model variance by what other triplets say of log(sandwich / model)."""
+    learned, half_df = triplets.background, triplets.df / 2
+    ratio = triplets.sandwich_variance / triplets.model_variance
+    excess = (np.log(ratio + 1e-3) - special.digamma(half_df) + np.log(half_df)).clip(-3, 2.5)
+    average = excess[learned].mean()
+    own = np.stack([excess - average, np.ones(len(excess))])
+
+    def totals(group: Array, values: Array = own) -> Array:
+        return np.stack([np.bincount(group, row)[group] for row in values])
+
+    gene_in_type = totals(triplets.gene * (triplets.index_type.max() + 1) + triplets.index_type)
+    pair = totals(triplets.index_type * (triplets.niche_type.max() + 1) + triplets.niche_type, own * learned)
+    others = gene_in_type - own, totals(triplets.gene) - gene_in_type, pair - own * learned
+    size = np.log(triplets.model_variance)
+    size -= size[learned].mean()
+    features = np.column_stack(
+        [
+            np.ones(len(excess)),
+            *(total / (n + 1) for total, n in others),
+            size,
+            size**2,
+            np.log(triplets.mean_count),
+            np.sqrt(triplets.tile_variance),
+        ]
+    )
+    known = features[learned]
+    coefficients = np.linalg.lstsq(known.T @ known, known.T @ excess[learned], rcond=1e-12)[0]
+    return triplets.model_variance * np.exp(features.clip(known.min(0), known.max(0)) @ coefficients)
+
+
+def _share_in_strata(stratum: Array, n_strata: int) -> Array:
+    return (1 - np.abs(stratum[:, None] - np.arange(n_strata))).clip(0)
+
+
+def _likelihood(ratio: Array, df: Array) -> Tensor:
+    """The scaled chi-squared likelihood of each value on the grid (rows, grid), up to a factor per row."""
+    log2 = torch.from_numpy(np.column_stack([df, df * ratio]) @ np.stack([np.log(GRID), 1 / GRID]) / -math.log(4))
+    return log2.sub_(log2.amax(1, keepdim=True)).clamp_min_(-500).exp2_()
+
+
+def _priors(ratio: Array, df: Array, share: Array) -> Array:
+    """Each stratum's nonparametric maximum likelihood prior by EM, on narrow bins so that its cost does not grow."""
+    logs = np.log(np.column_stack([ratio.clip(1e-4, 1e4), df]))
+    bins = group_codes(*((logs + 10) / (0.05, 0.15)).astype(int).T)
+    likelihood = _likelihood(*np.exp(group_means(bins, logs)).T).numpy()
+    counts = np.stack([np.bincount(bins, column) for column in share.T])
+    priors = np.full((len(counts), len(GRID)), 1 / len(GRID))
+    for _ in range(EM_STEPS):
+        priors = priors * (counts / (priors @ likelihood.T) @ likelihood) + FAR_TAIL
+        priors = np.maximum(priors / priors.sum(1, keepdims=True), 1e-100)
+    return priors

@@ -1,0 +1,86 @@
+"""The study's design over units, and the regressions that it asks for in one index type."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from spide_scverse._arrays import Array, group_codes, group_means
+
+MAX_NICHE_SHIFT_T = 3.0
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """One coefficient of the condition."""
+
+    name: str
+    column: int
+    reference: Array  # (units,) mask; empty arms for a continuous condition
+    other: Array  # (units,) mask
+    paired: bool
+    scale: float = 1.0  # the units of a continuous condition in one unit of its column
+    is_arm_difference: bool = True
+
+
+@dataclass(frozen=True)
+class Study:
+    """A unit is a patient, split further where the condition or a section-level covariate varies within them."""
+
+    units: pd.DataFrame  # `sample`, `condition` and `group`, as text
+    patient: Array  # (units,)
+    covariates: Array  # (units, columns)
+    condition: Array  # (units, columns)
+    contrasts: tuple[Contrast, ...]
+
+
+@dataclass(frozen=True)
+class Regression:
+    """Coefficient j multiplies `values[:, j]` in the slope on `niche[j]`. The last, one per niche, are tested."""
+
+    values: Array  # (units, coefficients)
+    niche: Array  # (coefficients,)
+    patient: Array  # (units,)
+    paired: bool = False
+
+
+def pooled_regression(study: Study, units: Array, n_niches: int) -> Regression:
+    """The mean slope of these units, at their mean covariates."""
+    covariates = study.covariates[units]
+    columns = np.column_stack([covariates - covariates.mean(0), np.ones(len(units))])
+    return Regression(*_for_each_niche(columns, n_niches), group_codes(study.patient[units]))
+
+
+def condition_regression(study: Study, contrast: Contrast, units: Array, level: Array) -> tuple[Regression, Array]:
+    """One contrast, and the same contrast in the units' mean niches `level` (units, niches).
+
+    Arms that differ in how much of a niche they have sit on different parts of one saturating curve, so that niche's
+    slope is also regressed on its level.
+    """
+    patient = group_codes(study.patient[units])
+    condition = study.condition[units]
+    columns = np.column_stack(
+        [study.covariates[units], np.delete(condition, contrast.column, 1), condition[:, contrast.column]]
+    )
+    block = patient if contrast.paired else np.zeros_like(patient)
+    columns, level = (values - group_means(block, values)[block] for values in (columns, level))
+    shift, t = _last_coefficient(columns, level, len(units) - block.max() - 1)
+    shifted = np.flatnonzero(np.abs(t) > MAX_NICHE_SHIFT_T)
+    if not contrast.paired:
+        columns = np.column_stack([np.ones(len(units)), columns])
+    values, niche = _for_each_niche(columns, level.shape[1])
+    levels = level[:, shifted] / level[:, shifted].std(0)
+    return Regression(np.hstack([levels, values]), np.append(shifted, niche), patient, contrast.paired), shift
+
+
+def _for_each_niche(columns: Array, n_niches: int) -> tuple[Array, Array]:
+    return columns.repeat(n_niches, 1), np.tile(np.arange(n_niches), columns.shape[1])
+
+
+def _last_coefficient(columns: Array, outcome: Array, df: int) -> tuple[Array, Array]:
+    """Least squares on centred data: the last column's coefficient and its t statistic, for each outcome."""
+    inverse = np.linalg.pinv(columns, 1e-9)
+    df -= round(np.trace(inverse @ columns))
+    coefficients = inverse @ outcome
+    variance = ((outcome - columns @ coefficients) ** 2).sum(0) / max(df, 1) * (inverse[-1] ** 2).sum()
+    return coefficients[-1], coefficients[-1] / np.sqrt(variance + 1e-18) * (df > 0)

@@ -1,0 +1,207 @@
+from collections.abc import Sequence
+from typing import get_args
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+from scipy.spatial import KDTree
+
+from spide_scverse._arrays import Array, group_codes, group_means, members
+from spide_scverse._cells.niches import section_niches
+from spide_scverse._data.checks.arguments import check_positive, check_whole
+from spide_scverse._data.messages import require_known
+from spide_scverse.datasets._tissue import DesignName, draw_cells, draw_sections, lay_out, smooth_fields
+
+LEAK_NEIGHBOURS = 4
+
+
+def simulate(
+    *,
+    n_samples: int = 12,
+    n_cells: int = 1500,
+    n_types: int = 5,
+    n_genes: int = 200,
+    n_sections: int = 1,
+    design: DesignName = "two_groups",
+    sigma: float = 30,
+    n_pooled: int = 20,
+    n_condition: int = 20,
+    effect: float | Sequence[float] = 0.3,
+    mean_count: float = 0.6,
+    patient_shift: float = 0,
+    flat_response: float = 0,
+    composition: float = 0,
+    spatial_field: float = 0,
+    slope_variation: float = 0,
+    leakage: float = 0,
+    covariate_effect: float = 0,
+    subtype_effect: float = 0,
+    rng: int | np.random.Generator | None = None,
+) -> AnnData:
+    """Simulate a cohort with known niche effects. Every nuisance is off by default.
+
+    Parameters
+    ----------
+    n_samples, n_cells, n_types, n_genes, n_sections
+        Patients; the mean cells per section; cell types; genes; sections per patient and condition.
+    design
+        What `obs["condition"]` holds: `"two_groups"` (control, treated), `"three_groups"` (and combined),
+        `"continuous"` (0 to 2), `"paired"` (before and after in each patient), or `"paired_groups"` (the same, with
+        patients in an `obs["group"]` of control or treated, and effects after treatment only).
+    sigma
+        The bandwidth at which genes respond, in µm.
+    n_pooled, n_condition
+        Triplets with the same slope in all patients, and with a slope that depends on each contrast.
+    effect
+        Their size or sizes, as a log fold change per within-section SD of the log1p niche. Signs are random.
+    mean_count
+        The typical gene's mean count per cell.
+    patient_shift
+        The SD of each patient's log expression, per gene and type. Try 0.3.
+    flat_response
+        The SD of a response to the condition that ignores the niche, in a tenth of genes. Try 0.7.
+    composition
+        The SD of a link between expression and a section's mean niche in a twentieth of triplets, and of the
+        condition's effect on each type's log abundance. Try 0.4.
+    spatial_field
+        The typical SD of smooth fields in log expression, some of a gene's own and some shared. Try 0.2.
+    slope_variation
+        The typical SD of slopes between patients, and half of that between one patient's conditions. Try 0.05.
+    leakage
+        The share of each cell's transcripts that goes to its neighbours. Try 0.1.
+    covariate_effect
+        The SD of the effects of `age` and `slide` on a tenth of slopes, and of `area` on a tenth of genes. Age differs
+        between the arms, and area follows the first type's niche. Try 0.2.
+    subtype_effect
+        The SD of the difference between the two levels of `subtype`, whose mix follows the first type's niche, in a
+        tenth of genes. Try 1.
+    rng
+        A seed or a generator.
+
+    Returns
+    -------
+    Sparse counts; `obs` with `cell_type`, `patient`, `section`, `condition`, `age`, `slide`, `area` and `subtype`;
+    `obsm["spatial"]` in µm; and `uns["truth"]`, with a row per effect that is not zero: `gene`, `index_type`,
+    `niche_type`, `test`, `contrast`, `estimate` and `estimate_per_sd`, as in `get.results`. An effect of the condition
+    is centred on the cohort's mean, so it is no pooled effect.
+
+    Examples
+    --------
+    >>> cohort = spide.datasets.simulate(n_samples=6, n_cells=500, slope_variation=0.05, leakage=0.1, rng=0)
+    """
+    check_whole(2, n_samples=n_samples, n_types=n_types)
+    check_whole(1, n_cells=n_cells, n_genes=n_genes, n_sections=n_sections)
+    check_positive(sigma=sigma, mean_count=mean_count)
+    require_known([design], get_args(DesignName), "design", "the designs")
+    rng = np.random.default_rng(rng)
+    sections, contrasts = draw_sections(rng, design, n_samples, n_sections)
+    dose = np.column_stack([values - values.mean() for values in contrasts.values()])
+    patient, unit = (
+        group_codes(*(pd.factorize(sections[name])[0] for name in names))
+        for names in (["patient"], ["patient", "condition"])
+    )
+
+    abundance = -1.2 * np.linspace(0, 1, n_types) + rng.normal(0, 0.4, (n_samples, n_types))[patient]
+    abundance += dose @ rng.normal(0, composition, (len(contrasts), n_types))
+    tissue = [draw_cells(rng, n_cells, logs) for logs in abundance]
+    section = np.repeat(np.arange(len(sections)), [len(xy) for xy, _ in tissue])
+    cell_type = np.concatenate([types for _, types in tissue])
+    niche = np.log1p(np.vstack([section_niches(xy, types, n_types, sigma, "diggle") for xy, types in tissue]))
+    stratum = section * n_types + cell_type
+    level = group_means(stratum, niche)[stratum]
+    sd = np.sqrt(
+        [((niche - level)[rows] ** 2).sum(0) / max(len(rows), 1) for rows in members(cell_type, n_types)]
+    ).clip(0.02)
+    z, level = (niche - level) / sd[cell_type], level - group_means(cell_type, niche)[cell_type]
+    area = 0.5 * z[:, 0] + rng.standard_normal(len(z))
+    subtype = z[:, 0] + rng.logistic(size=len(z)) > 0
+
+    def some(share: float, size: float, *shape: int) -> Array:
+        return rng.normal(0, size, shape) * (rng.random(shape) < share)
+
+    per_gene, per_triplet = (n_types, n_genes), (n_types, n_types, n_genes)
+    planted = _plant(rng, [n_pooled] + [n_condition] * len(contrasts), np.ravel(effect), n_types, n_genes)
+    base = np.log(mean_count) + rng.normal(0, 1, n_genes) + rng.normal(0, 0.5, per_gene)
+    base += 2 * (rng.integers(6 * n_types, size=n_genes) == np.arange(n_types)[:, None])
+    dispersion = rng.lognormal(-1, 0.5, n_genes)
+    flat, confound = some(0.1, flat_response, len(contrasts), *per_gene), some(0.05, composition, *per_triplet)
+    by_area, by_subtype = some(0.1, covariate_effect, *per_gene), some(0.1, subtype_effect, *per_gene)
+    covariates = np.column_stack([sections["age"] / 8, pd.get_dummies(sections["slide"], dtype=float)])
+    by_covariate = some(0.1, covariate_effect, covariates.shape[1], *per_triplet)
+    slope_sd = slope_variation * rng.lognormal(-0.3, 0.55, per_triplet)
+    field_sd = (spatial_field * rng.lognormal(-0.5, 0.5, (2, n_genes))).astype(np.float32)
+    programmes = some(0.1, 1.5 * spatial_field, 6, n_genes)
+
+    blocks, rows_of = [], members(section)
+    for number, (xy, types) in enumerate(tissue):
+        if number == 0 or patient[number] != patient[number - 1]:
+            own_level, own_slopes = rng.normal(0, patient_shift, per_gene), rng.normal(0, slope_sd)
+        if number == 0 or unit[number] != unit[number - 1]:
+            unit_slopes = own_slopes + rng.normal(0, slope_sd / 2) * design.startswith("paired")
+        slopes = unit_slopes + np.tensordot([1, *dose[number]], planted, 1)
+        slopes += np.tensordot(covariates[number] - covariates.mean(0), by_covariate, 1)
+        log_mean = (base + own_level + np.tensordot(dose[number], flat, 1))[types] + rng.normal(0, 0.4, (len(xy), 1))
+        for k, of_type in enumerate(members(types)):
+            rows = rows_of[number][of_type]
+            columns = np.column_stack([z[rows], level[rows], area[rows], subtype[rows] - 0.5])
+            log_mean[of_type] += columns @ np.vstack([slopes[k], confound[k], by_area[k], by_subtype[k]])
+        if spatial_field:
+            log_mean += smooth_fields(rng, xy, len(programmes), 140) @ programmes
+            log_mean += sum(
+                size * smooth_fields(rng, xy, n_genes, scale) for size, scale in zip(field_sd, (90, 260), strict=True)
+            )
+        mean = np.exp(log_mean.clip(max=9)) * rng.gamma(1 / dispersion, dispersion, log_mean.shape)
+        blocks.append(sparse.csr_matrix(rng.poisson(_leak(xy, mean, leakage) if leakage else mean).astype(np.int32)))
+
+    names, genes = np.array([f"type_{k}" for k in range(n_types)]), np.array([f"gene_{g}" for g in range(n_genes)])
+    obs = sections.iloc[section].assign(
+        cell_type=pd.Categorical.from_codes(cell_type, pd.Index(names)).remove_unused_categories(),
+        area=100 + 15 * area,
+        subtype=np.where(subtype, "b", "a"),
+    )
+    labels = obs.columns.difference(obs.select_dtypes(["number", "category"]).columns)
+    obs = obs.assign(**{name: pd.Categorical(obs[name], obs[name].unique()) for name in labels})
+    return AnnData(
+        sparse.vstack(blocks, format="csr"),
+        obs=obs.set_axis([f"cell_{number}" for number in range(len(obs))]),
+        var=pd.DataFrame(index=genes),
+        obsm={"spatial": lay_out([xy for xy, _ in tissue])},
+        uns={"truth": _truth(planted, sd, list(contrasts), names, genes)},
+    )
+
+
+def _plant(rng: np.random.Generator, numbers: list[int], sizes: Array, n_types: int, n_genes: int) -> Array:
+    """Slopes (1 + contrasts, index types, niche types, genes), each on a triplet of its own."""
+    planted = np.zeros((len(numbers), n_types, n_types, n_genes))
+    candidates = np.flatnonzero(np.broadcast_to(~np.eye(n_types, dtype=bool)[..., None], planted.shape[1:]))
+    if sum(numbers) > len(candidates):
+        raise ValueError(
+            f"There are {len(candidates)} triplets for {sum(numbers)} effects. Lower `n_pooled` or `n_condition`."
+        )
+    triplets = rng.choice(candidates, sum(numbers), replace=False)
+    effects = rng.choice(sizes, len(triplets)) * rng.choice([-1, 1], len(triplets))
+    planted.reshape(len(numbers), -1)[np.repeat(np.arange(len(numbers)), numbers), triplets] = effects
+    return planted
+
+
+def _leak(xy: Array, mean: Array, share: float) -> Array:
+    """Hand a share of each cell's transcripts to its nearest neighbours, the nearer the more."""
+    distance, near = (values[:, 1:] for values in KDTree(xy).query(xy, LEAK_NEIGHBOURS + 1))
+    weight = 1 / (distance + 3)
+    weight *= share / weight.sum(1, keepdims=True)
+    source = np.arange(len(xy)).repeat(LEAK_NEIGHBOURS)
+    return (1 - share) * mean + sparse.csr_array((weight.ravel(), (near.ravel(), source)), (len(xy),) * 2) @ mean
+
+
+def _truth(planted: Array, sd: Array, contrasts: list[str], types: Array, genes: Array) -> pd.DataFrame:
+    contrast, index, niche, gene = np.nonzero(planted)
+    labels = {
+        "gene": genes[gene],
+        "index_type": types[index],
+        "niche_type": types[niche],
+        "test": np.where(contrast, "condition", "pooled"),
+        "contrast": np.array(["pooled", *contrasts])[contrast],
+    }
+    per_sd = planted[contrast, index, niche, gene]
+    return pd.DataFrame(labels).astype("category").assign(estimate=per_sd / sd[index, niche], estimate_per_sd=per_sd)

@@ -1,0 +1,10 @@
+"""Results as DataFrames."""
+
+from spide_scverse.get._excluded import excluded
+from spide_scverse.get._lambda_by_celltype import lambda_by_celltype
+from spide_scverse.get._niches import niches
+from spide_scverse.get._results import results
+from spide_scverse.get._slopes import slopes
+from spide_scverse.get._summary import summary
+
+__all__ = ["excluded", "lambda_by_celltype", "niches", "results", "slopes", "summary"]

@@ -1,0 +1,37 @@
+import pandas as pd
+
+from spide_scverse._data import store
+from spide_scverse._data.checks.arguments import choose_test
+from spide_scverse._data.table import Data, resolve_table
+
+
+def lambda_by_celltype(
+    data: Data, *, test: str | None = None, table_key: str | None = None, key: str = "spide"
+) -> pd.DataFrame:
+    """The inflation factor λ of each index type at each bandwidth.
+
+    λ is the median squared statistic over its value under the null. At 1, p-values mean what they say. Below 1 the test
+    is conservative. Above 1 there is confounding or a widespread true effect.
+
+    Parameters
+    ----------
+    data
+        An AnnData or a SpatialData on which `tl.test` has run.
+    test
+        `"condition"` or `"pooled"`. By default the condition test, or the pooled test where there is no condition.
+    table_key
+        The table of a SpatialData that has several.
+    key
+        The name of the analysis.
+
+    Returns
+    -------
+    From `uns[key]["test"]`: `index_type`, `contrast`, `sigma`, `lambda`, `n_tests`, the type's `n_cells`, the patients
+    with any (`n_samples`), and the patients with enough to contribute (`n_samples_min_cells`).
+
+    Examples
+    --------
+    >>> inflation = spide.get.lambda_by_celltype(adata)
+    """
+    tables = store.read_results(resolve_table(data, table_key), key).inflation
+    return tables[choose_test(test, tables)].reset_index(drop=True)

@@ -1,0 +1,154 @@
+from collections.abc import Hashable, Sequence
+
+from spide_scverse._data import store
+from spide_scverse._data.checks.arguments import check_settings, check_whole, find_bandwidths, resolve_device
+from spide_scverse._data.checks.design import check_something_to_fit
+from spide_scverse._data.current import counts_fingerprint
+from spide_scverse._data.table import Data, resolve_table, text, texts
+from spide_scverse._fit.cohort import Resources, Settings
+from spide_scverse._fit.plan import make_plan
+
+
+def fit(
+    data: Data,
+    *,
+    sample_key: str,
+    condition: str | None = None,
+    reference: Hashable | None = None,
+    interaction: str | None = None,
+    interaction_reference: Hashable | None = None,
+    covariates: str | Sequence[str] | None = None,
+    within: str | None = None,
+    index: str | Sequence[str] | None = None,
+    niche: str | Sequence[str] | None = None,
+    genes: str | Sequence[str] | None = None,
+    sigma: float | Sequence[float] | None = None,
+    layer: str | None = None,
+    leakage: bool = True,
+    min_cells: int = 10,
+    min_samples: int = 4,
+    min_detected: int = 100,
+    max_iter: int = 50,
+    tol: float = 1e-3,
+    block_size: int | None = None,
+    device: str = "auto",
+    n_jobs: int | None = None,
+    progress: bool = True,
+    table_key: str | None = None,
+    key: str = "spide",
+) -> None:
+    """Estimate how each gene in each cell type follows each niche, with patients as the replicates.
+
+    Each gene gets a negative binomial regression on the log1p niches, with an intercept per section. The cells of each
+    patient are then reduced to evidence on the slopes, and that evidence is pooled and compared between conditions.
+    Whatever cannot be fitted is left out and listed by `get.excluded`.
+
+    Parameters
+    ----------
+    data
+        An AnnData or a SpatialData on which `tl.niches` has run.
+    sample_key
+        The column of `obs` with the patients.
+    condition
+        The column of `obs` to compare slopes by: labels, or a continuous number. If it varies within patients, they
+        are compared with themselves. Without it there is only the pooled test.
+    reference
+        The level that the others are compared with. Of two levels, the first is the default.
+    interaction
+        A column of `obs` with groups of patients. The condition test then asks whether the condition's effect on the
+        slope differs between the groups.
+    interaction_reference
+        The group that the others are compared with.
+    covariates
+        Columns of `obs` to adjust for. One that varies within sections adjusts the cells' expression; one that does
+        not adjusts the patients' slopes.
+    within
+        A column of `obs` with subtypes or tissue domains. Slopes are estimated within them, so a change in their mix
+        is not taken for regulation.
+    index
+        The cell types to fit; all by default.
+    niche
+        The niche types to report; all by default. Every niche is adjusted for either way.
+    genes
+        The genes to report; by default, all that are detected often enough. What genes share is still learned from the
+        panel at large.
+    sigma
+        Which of the niches' bandwidths to fit; all by default.
+    layer
+        The layer with raw counts; `X` by default.
+    leakage
+        Whether to model the transcripts that segmentation takes from neighbouring cells.
+    min_cells
+        The cells of an index type that a patient needs in order to contribute to it.
+    min_samples
+        The contributing patients that an index type needs.
+    min_detected
+        A gene is fitted if this many index cells have a count, or 10% of them. A gene in `genes` needs 10 cells.
+    max_iter
+        The most Newton steps for a gene.
+    tol
+        A gene has converged when a step promises less than this in twice its log-likelihood.
+    block_size
+        Genes per block; by default, what keeps a block near 128 MB.
+    device
+        `"cpu"`, `"cuda"`, or `"auto"` for CUDA where torch finds it.
+    n_jobs
+        Threads; by default, torch's number.
+    progress
+        Whether to show a progress bar.
+    table_key
+        The table of a SpatialData that has several.
+    key
+        The name of the analysis.
+
+    Returns
+    -------
+    None. Reads the counts, the niches and the named columns of `obs`. Writes `uns[key]["fit"]`, and drops earlier tests.
+
+    Examples
+    --------
+    >>> spide.tl.fit(adata, sample_key="patient", condition="response", reference="non-responder")
+    """
+    from spide_scverse._data.cohort import read_cohort
+    from spide_scverse._fit.scheduler import run
+
+    adata = resolve_table(data, table_key)
+    store.check_writable(adata, key)
+    sigmas = store.read_niche_info(adata, key).sigmas
+    settings = Settings(
+        sample_key=sample_key,
+        condition=condition,
+        reference=None if reference is None else text(reference),
+        interaction=interaction,
+        interaction_reference=None if interaction_reference is None else text(interaction_reference),
+        covariates=texts(covariates) or [],
+        within=within,
+        index=texts(index),
+        niche=texts(niche),
+        genes=texts(genes),
+        sigmas=[sigmas[bandwidth] for bandwidth in find_bandwidths(sigma, sigmas)],
+        layer=layer,
+        leakage=bool(leakage),
+        min_cells=min_cells,
+        min_samples=min_samples,
+        min_detected=min_detected,
+        max_iter=max_iter,
+        tol=tol,
+    )
+    check_settings(settings)
+    check_whole(1, block_size=block_size, n_jobs=n_jobs)
+    resources = Resources(block_size, resolve_device(device), n_jobs, progress)
+
+    reading = read_cohort(adata, key, settings)
+    plan = make_plan(reading.cohort, settings)
+    check_something_to_fit(plan)
+    result = run(reading.cohort, plan, settings, resources)
+
+    info = store.FitInfo(
+        settings=settings,
+        exclusions=reading.exclusions + plan.exclusions,
+        notes=reading.notes,
+        labels_fingerprint=reading.labels_fingerprint,
+        counts_fingerprint=counts_fingerprint(plan.library, reading.position),
+    )
+    store.write_fit(adata, key, info, result)

@@ -1,0 +1,110 @@
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import get_args
+
+import numpy as np
+
+from spide_scverse._arrays import members
+from spide_scverse._cells.niches import Edge, section_niches
+from spide_scverse._data import limits, store
+from spide_scverse._data.checks.arguments import bandwidths, check_positive
+from spide_scverse._data.coordinates import read_positions
+from spide_scverse._data.messages import require_known
+from spide_scverse._data.table import Data, resolve_table
+from spide_scverse._data.tissue import merge_types, niche_fingerprint, read_labels, read_tissue
+
+
+def niches(
+    data: Data,
+    *,
+    cluster_key: str,
+    library_key: str | None,
+    sigma: float | Sequence[float] = (10, 30, 50, 70),
+    spatial_key: str = "spatial",
+    um_per_unit: float = 1,
+    coordinate_system: str | None = None,
+    merge: Mapping[str, Sequence[str]] | None = None,
+    edge: Edge = "diggle",
+    table_key: str | None = None,
+    key: str = "spide",
+) -> None:
+    """Measure how much of each cell type surrounds each cell.
+
+    A niche is a Gaussian kernel count within the cell's section. Cells with no type or no section are left out, and
+    separate islands of tissue under one name are treated as sections of their own.
+
+    Parameters
+    ----------
+    data
+        An AnnData or a SpatialData.
+    cluster_key
+        The column of `obs` with the cell types.
+    library_key
+        The column of `obs` with the sections: connected pieces of one patient's tissue, such as TMA cores. None says
+        that all the cells lie in one section.
+    sigma
+        The bandwidths: the kernel's standard deviation in µm, not a radius.
+    spatial_key
+        The key of `obsm` with the coordinates.
+    um_per_unit
+        The size of one unit of the coordinates, such as 0.2125 for Xenium's pixels.
+    coordinate_system
+        For a SpatialData: use the centroids of the annotated elements in this coordinate system, not `obsm`.
+    merge
+        Niches that sum several types and replace them, as in `{"T": ["CD4 T", "CD8 T"]}`. The types stay separate as
+        index types.
+    edge
+        Correct for the section's bounding box at each counted cell (`"diggle"`), at the cell whose niche it is
+        (`"uniform"`), or not at all (`"none"`).
+    table_key
+        The table of a SpatialData that has several.
+    key
+        The name of the analysis.
+
+    Returns
+    -------
+    None. Writes `obsm["{key}_niche_{sigma}"]` (cells by niche types, before log1p), `obsm["{key}_position"]` and
+    `uns[key]["niches"]`, and drops any earlier niches, fit and tests under that key.
+
+    Examples
+    --------
+    >>> adata = spide.datasets.toy()
+    >>> spide.tl.niches(adata, cluster_key="cell_type", library_key="section")
+    """
+    adata = resolve_table(data, table_key)
+    store.check_writable(adata, key)
+    sigmas = bandwidths(sigma)
+    check_positive(um_per_unit=um_per_unit)
+    require_known([edge], get_args(Edge), "edge", "the edge corrections")
+    cell_type, section = read_labels(adata, cluster_key, library_key)
+    limits.CELL_TYPES.check(len(cell_type.categories), f"obs[{cluster_key!r}]")
+    limits.SECTIONS.check(len(section.categories), f"obs[{library_key!r}]")
+    types = cell_type.categories.tolist()
+    names, niche_of_type = merge_types(types, merge)
+    positions = read_positions(data, adata, spatial_key, coordinate_system) * um_per_unit
+    tissue = read_tissue(adata, positions, section, ~(cell_type.isna() | section.isna()), sigmas)
+    for note in tissue.notes:
+        warnings.warn(note, stacklevel=2)
+
+    niche = np.array(niche_of_type)[cell_type.codes]
+    densities = [np.full((adata.n_obs, len(names)), np.nan, np.float32) for _ in sigmas]
+    for rows in members(np.nan_to_num(tissue.position[:, 2], nan=-1).astype(int)):
+        for density, bandwidth in zip(densities, sigmas, strict=True):
+            density[rows] = section_niches(tissue.position[rows, :2], niche[rows], len(names), bandwidth, edge)
+
+    source = spatial_key if coordinate_system is None else None
+    info = store.NicheInfo(
+        cluster_key=cluster_key,
+        library_key=library_key,
+        spatial_key=source,
+        coordinate_system=coordinate_system,
+        um_per_unit=um_per_unit,
+        edge=edge,
+        sigmas=sigmas,
+        types=types,
+        niches=names,
+        niche_of_type=niche_of_type,
+        notes=tissue.notes,
+        fingerprint=niche_fingerprint(adata, cluster_key, library_key, source, tissue.position),
+    )
+    store.write_niches(adata, key, info, tissue.position, densities)
