@@ -1,0 +1,121 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import optimize, sparse, stats
+from statsmodels.discrete.discrete_model import NegativeBinomial
+
+from spide_scverse._cells.dispersion import MIN_DISPERSION, Histogram
+from spide_scverse._cells.evidence import Tiles, unit_evidence
+from spide_scverse._cells.model import Block, Design, Leak, dense_counts
+from spide_scverse._cells.solver import solve
+
+CPU = torch.device("cpu")
+
+
+def problem(seed, means, dispersions, sizes=(300, 41, 500, 160)):
+    rng = np.random.default_rng(seed)
+    stratum = np.repeat(np.arange(len(sizes)), sizes)
+    columns = rng.standard_normal((len(stratum), 4)) @ np.triu(np.full((4, 4), 0.5))
+    slopes = np.vstack([np.ones(len(means)), rng.normal(0, 0.3, (3, len(means)))])
+    mean = means * np.exp(rng.normal(0, 0.3, (len(sizes), len(means)))[stratum] + columns @ slopes)
+    return rng.poisson(mean * rng.gamma(1 / np.array(dispersions), dispersions, mean.shape)), columns, stratum
+
+
+def block_of(counts, columns, stratum, unit=None):
+    design = Design.of(columns, stratum, stratum if unit is None else unit, CPU)
+    matrix = sparse.csr_array(counts.astype(np.float32))
+    return Block(design, dense_counts(matrix, design.slabs)), Histogram.of(matrix, CPU)
+
+
+def solved(*arrays):
+    return solve(*block_of(*arrays), max_iter=50, tol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_matches_statsmodels(seed):
+    means, dispersions = np.array([(m, d) for m in (0.15, 1, 10, 2000) for d in (0.05, 0.5, 4)]).T
+    counts, columns, stratum = problem(seed, means, dispersions)
+    solution = solved(counts, columns, stratum)
+    assert solution.converged.all()
+    found = solution.coefficients
+    design = np.hstack([columns, np.eye(4)[stratum]])
+    interior = np.flatnonzero(found.dispersion > MIN_DISPERSION)
+    assert len(interior) >= 10
+    for gene in interior:
+        model = NegativeBinomial(counts[:, gene], design)
+        start = np.append(np.append(found.slopes[:, gene], found.intercepts[:, gene].clamp_min(-8)) + 0.02, 0.3)
+        reference = model.fit(start, method="bfgs", gtol=1e-8, maxiter=2000, disp=False, warn_convergence=False)
+        assert (abs(found.slopes[:, gene].numpy() - reference.params[:4]) < 0.01 * reference.bse[:4]).all()
+        assert found.dispersion[gene] == pytest.approx(reference.params[-1], rel=0.01)
+
+
+def test_underdispersed_counts_reach_the_lower_bound():
+    _, columns, stratum = problem(0, [1], [1])
+    counts = np.random.default_rng(0).binomial(4, 0.5, (len(stratum), 1))
+    solution = solved(counts, columns, stratum)
+    assert solution.converged.all()
+    assert solution.coefficients.dispersion.item() == pytest.approx(MIN_DISPERSION)
+
+
+@given(seed=st.integers(0, 10**6), count=st.sampled_from([0, 1, 300, 10**6]), separated=st.booleans())
+def test_a_hard_gene_leaves_the_others_alone(seed, count, separated):
+    counts, columns, stratum = problem(seed, [1.0, 5, 0.5], [0.3, 0.3, 0.3])
+    alone = solved(counts[:, :2], columns, stratum).coefficients.slopes
+    counts[:, 2] *= columns[:, 1] > 1 if separated else stratum > 0
+    counts[seed % len(counts), 2] = count
+    solution = solved(counts, columns, stratum)
+    assert solution.converged[:2].all() and solution.coefficients.slopes.isfinite().all()
+    np.testing.assert_allclose(solution.coefficients.slopes[:, :2], alone, atol=1e-4)
+
+
+def test_with_leakage_it_matches_a_general_optimiser():
+    counts, columns, stratum = problem(0, [3.0], [0.2], sizes=(2500, 1500))
+    rng = np.random.default_rng(1)
+    reach = rng.exponential(1, (len(stratum), 1))
+    counts += rng.poisson(0.3 * reach)
+    block, histogram = block_of(counts, columns, stratum)
+    leak = Leak(block.design.slabs.spread(reach), torch.ones(2, 1, 1), torch.full((2,), 0.3))
+    found = solve(replace(block, leak=leak), histogram, 50, 1e-3).coefficients
+
+    def loss(at):
+        mean, size = np.exp(at[stratum] + columns @ at[2:6]) + 0.3 * reach[:, 0], np.exp(-at[6])
+        return -stats.nbinom.logpmf(counts[:, 0], size, size / (size + mean)).sum()
+
+    best = optimize.minimize(loss, np.zeros(7)).x
+    np.testing.assert_allclose(found.slopes[:, 0], best[2:6], atol=2e-3)
+    assert found.dispersion.item() == pytest.approx(np.exp(best[6]), rel=0.01)
+
+
+def test_evidence_matches_dense_generalised_least_squares():
+    counts, columns, stratum = problem(0, [2.0, 20], [0.2, 0.2], sizes=(90, 41, 120, 60))
+    rng = np.random.default_rng(1)
+    unit, tile = (
+        np.array([0, 0, 1, 2])[stratum],
+        np.unique(stratum * 20 + rng.integers(20, size=311), return_inverse=True)[1],
+    )
+    counts = rng.poisson(counts * rng.lognormal(0, 0.6, (tile.max() + 1, 2))[tile])
+    columns[unit == 2, 3] = 0
+    block, histogram = block_of(counts, columns, stratum, unit)
+    fit = solve(block, histogram, 50, 1e-3).coefficients
+    evidence = unit_evidence(block, Tiles.of(tile, stratum, block.design), fit, n_niches=3)
+    assert (evidence.tile_variance > 0.05).all()
+
+    for gene, patient in np.ndindex(2, 3):
+        rows, slopes = unit == patient, fit.slopes[:, gene].numpy()
+        mean = np.exp(fit.intercepts[stratum[rows], gene].numpy() + columns[rows] @ slopes)
+        same_tile = tile[rows, None] == tile[rows]
+        covariance = np.diag(1 / mean + fit.dispersion[gene].item()) + evidence.tile_variance[gene].item() * same_tile
+        nuisance = np.column_stack([stratum[rows, None] == np.unique(stratum[rows]), columns[rows, 0]])
+        precision = np.linalg.inv(covariance)
+        ridge = np.diag([0] * (nuisance.shape[1] - 1) + [1])
+        precision -= (
+            precision @ nuisance @ np.linalg.solve(nuisance.T @ precision @ nuisance + ridge, nuisance.T @ precision)
+        )
+        z = columns[rows, 1:]
+        outcome = (counts[rows, gene] - mean) / mean + z @ slopes[1:]
+        np.testing.assert_allclose(evidence.information[gene, patient], z.T @ precision @ z, rtol=1e-3, atol=1e-3)
+        np.testing.assert_allclose(evidence.weighted_slopes[gene, patient], z.T @ precision @ outcome, atol=1e-2)

@@ -1,0 +1,171 @@
+"""Input as users have it gives the result of the clean input."""
+
+import anndata as ad
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import analyse, assert_same_results, fit, niches, simulate
+from scipy import sparse
+
+import spide_scverse as spide
+from spide_scverse._data import counts
+
+
+def with_stored_zeros_and_duplicates(matrix):
+    half = matrix.data // 2
+    data = np.column_stack([half, matrix.data - half]).ravel()
+    return sparse.csr_matrix((data, matrix.indices.repeat(2), 2 * matrix.indptr), matrix.shape)
+
+
+FORMATS = {
+    "csc": sparse.csc_matrix,
+    "csr_array": sparse.csr_array,
+    "dense": lambda matrix: matrix.toarray(),
+    "dense, Fortran order": lambda matrix: np.asfortranarray(matrix.toarray()),
+    "float32": lambda matrix: matrix.astype(np.float32),
+    "uint16": lambda matrix: matrix.astype(np.uint16),
+    "not canonical": with_stored_zeros_and_duplicates,
+    "dask, dense": lambda matrix: da.from_array(matrix.toarray(), (700, 15)),
+    "dask, sparse": lambda matrix: da.from_array(matrix, (700, -1), asarray=False),
+}
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(counts, "CHUNK_ELEMENTS", 20_000)
+
+
+@pytest.mark.parametrize("convert", FORMATS.values(), ids=FORMATS)
+def test_count_formats(adata, clean, convert, small_chunks):
+    adata.X = convert(adata.X)
+    assert_same_results(analyse(adata), clean)
+
+
+def test_counts_in_a_layer(adata, clean):
+    adata.layers["counts"], adata.X = adata.X, adata.X.log1p()
+    assert_same_results(analyse(adata, layer="counts"), clean)
+
+
+@pytest.mark.parametrize("convert", [sparse.csr_matrix, sparse.csc_matrix, FORMATS["dense"]])
+def test_counts_backed_on_disk(adata, clean, convert, tmp_path, small_chunks):
+    adata.X = convert(adata.X)
+    adata.write_h5ad(tmp_path / "cohort.h5ad")
+    backed = ad.read_h5ad(tmp_path / "cohort.h5ad", backed="r")
+    assert_same_results(analyse(backed), clean)
+    assert backed.isbacked
+    with pytest.raises(ValueError, match="to_memory"):
+        niches(backed[:2000])
+
+
+def test_a_lazy_zarr_store(adata, clean, tmp_path):
+    adata.write_zarr(tmp_path / "cohort.zarr")
+    lazy = analyse(ad.experimental.read_lazy(tmp_path / "cohort.zarr"))
+    assert_same_results(lazy, clean)
+    assert isinstance(lazy.X, da.Array)
+    np.testing.assert_array_equal(spide.get.niches(lazy), spide.get.niches(clean))
+
+
+def test_counts_are_never_dense_whole(adata, monkeypatch):
+    shapes, toarray = [], sparse.csr_array.toarray
+    monkeypatch.setattr(sparse.csr_array, "toarray", lambda self: shapes.append(self.shape) or toarray(self))
+    analyse(adata, block_size=8, leakage=False)
+    assert shapes and max(genes for _, genes in shapes) <= 8 and max(cells for cells, _ in shapes) < adata.n_obs
+
+
+def test_cells_and_genes_in_any_order(adata, clean):
+    rng = np.random.default_rng(0)
+    assert_same_results(analyse(adata[rng.permutation(adata.n_obs), rng.permutation(adata.n_vars)].copy()), clean)
+
+
+def test_cells_reordered_between_steps(adata, clean):
+    shuffled = fit(niches(adata)[::-1].copy())[np.random.default_rng(0).permutation(adata.n_obs)].copy()
+    spide.tl.test(shuffled)
+    assert_same_results(shuffled, clean)
+
+
+@pytest.mark.filterwarnings("ignore::anndata.ImplicitModificationWarning")
+def test_a_view_leaves_its_parent_alone(adata, clean):
+    assert_same_results(analyse(adata[:]), clean)
+    assert "spide" not in adata.uns and list(adata.obsm) == ["spatial"]
+    assert "fit" in fit(niches(adata)[:]).uns["spide"]
+    assert "fit" not in adata.uns["spide"]
+
+
+@pytest.mark.filterwarnings("ignore:Observation names are not unique")
+def test_duplicate_cell_names(adata, clean):
+    adata.obs_names = adata.obs.groupby("section", observed=True).cumcount().astype(str).to_numpy()
+    assert_same_results(analyse(adata), clean)
+
+
+COORDINATES = {
+    "a DataFrame": lambda xy, index: pd.DataFrame(xy, index, ["x", "y"]),
+    "a constant third column": lambda xy, _: np.column_stack([xy, np.full(len(xy), 7)]),
+    "far from the origin": lambda xy, _: xy + np.array([3e7, -5e7]),
+}
+
+
+@pytest.mark.parametrize("convert", COORDINATES.values(), ids=COORDINATES)
+def test_coordinates(adata, clean, convert):
+    adata.obsm["spatial"] = convert(adata.obsm["spatial"], adata.obs_names)
+    assert_same_results(analyse(adata), clean)
+
+
+def test_integer_coordinates(adata):
+    adata.obsm["spatial"] = adata.obsm["spatial"].round()
+    whole = adata.copy()
+    whole.obsm["spatial"] = whole.obsm["spatial"].astype(np.uint16)
+    assert_same_results(analyse(whole), analyse(adata))
+
+
+def test_coordinates_in_pixels(adata, clean):
+    adata.obsm["spatial"] /= 0.2125
+    assert_same_results(analyse(adata, {"um_per_unit": 0.2125}), clean)
+
+
+def test_labels_as_strings(adata, clean):
+    adata.obs = adata.obs.astype(dict.fromkeys(["cell_type", "patient", "section", "condition"], str))
+    assert_same_results(analyse(adata), clean)
+
+
+def test_labels_as_integers(adata, clean):
+    for name in ("cell_type", "patient", "section"):
+        adata.obs[name] = adata.obs[name].cat.codes.astype(int)
+    assert_same_results(analyse(adata, index=[0, 1, 2]), clean, rename={f"type_{k}": str(k) for k in range(3)})
+
+
+def test_unused_and_reordered_levels(adata, clean):
+    for name in ("cell_type", "patient", "section", "condition"):
+        adata.obs[name] = adata.obs[name].cat.set_categories(["unused", *adata.obs[name].cat.categories[::-1]])
+    assert_same_results(analyse(adata, reference="control"), clean)
+
+
+@pytest.mark.parametrize(("kind", "contrast"), [(bool, "True - False"), (int, "1 - 0"), (float, "1 - 0")])
+def test_a_condition_of_zero_and_one(adata, clean, kind, contrast):
+    adata.obs["condition"] = (adata.obs["condition"] == "treated").astype(kind)
+    assert_same_results(analyse(adata), clean, rename={"treated - control": contrast})
+
+
+def test_niches_built_one_section_at_a_time(adata, clean):
+    sections = adata.obs.groupby("section", observed=True).indices.values()
+    alone = pd.concat([spide.get.niches(niches(adata[rows].copy(), library_key=None)) for rows in sections])
+    pd.testing.assert_frame_equal(alone, spide.get.niches(clean))
+
+
+def test_control_probes_are_not_genes(adata, clean):
+    names = ["NegPrb1", "Negative12", "Blank-3", "BLANK_0006", "NegControlProbe_00042", "SystemControl7"]
+    probes = ad.AnnData(sparse.csr_matrix(np.random.default_rng(0).poisson(9, (adata.n_obs, 6))), adata.obs[[]])
+    probes.var_names = names
+    both = ad.concat([probes, adata], axis=1, merge="first")
+    assert_same_results(analyse(both), clean)
+    assert spide.get.excluded(both).query("reason == 'a control probe'")["name"].tolist() == names
+    assert counts.is_gene(["NEGR1", "BLNK", "blanks"]).all()
+
+
+def test_islands_under_one_name_are_sections():
+    adata = simulate(n_sections=2, n_cells=250)
+    merged = adata.copy()
+    with pytest.warns(UserWarning, match="islands.*'P00'"):
+        analyse(merged, {"library_key": "patient"})
+    assert_same_results(merged, analyse(adata))
+    assert "islands" in repr(spide.get.summary(merged))

@@ -1,0 +1,106 @@
+"""SpatialData, and tables as the readers of spatialdata-io and squidpy lay them out."""
+
+import anndata as ad
+import numpy as np
+import pandas as pd
+import pytest
+import spatialdata as sd
+from helpers import analyse, assert_same_results, niches
+from spatialdata.models import Labels2DModel, ShapesModel, TableModel
+from spatialdata.transformations import Scale
+
+import spide_scverse as spide
+
+
+def circles(xy, ids, **transformations):
+    shapes = ShapesModel.parse(xy, geometry=0, radius=2.0, transformations=transformations)
+    shapes.index = ids
+    return shapes
+
+
+def annotating(adata, region, instance):
+    adata.obs["region"], adata.obs["instance"] = pd.Categorical(np.broadcast_to(region, adata.n_obs)), instance
+    regions = adata.obs["region"].cat.categories.tolist()
+    return TableModel.parse(adata, region=regions, region_key="region", instance_key="instance")
+
+
+def test_centroids_of_shapes_and_labels_in_several_regions(adata, tmp_path):
+    in_labels = (adata.obs["patient"] == "P00").to_numpy()
+    xy = adata.obsm.pop("spatial")
+    pixels = (xy[in_labels] * 4).astype(int)
+    assert len(np.unique(pixels, axis=0)) == len(pixels)
+    xy[in_labels] = (pixels + 0.5) / 4
+    expected = adata.copy()
+    expected.obsm["spatial"] = xy
+
+    instance = np.where(in_labels, in_labels.cumsum(), (~in_labels).cumsum())
+    image = np.zeros(pixels.max(0)[::-1] + 1, np.int32)
+    image[pixels[:, 1], pixels[:, 0]] = instance[in_labels]
+    table = annotating(adata, np.where(in_labels, "masks", "cells"), instance)
+    sdata = sd.SpatialData(
+        labels={
+            "masks": Labels2DModel.parse(image, dims=("y", "x"), transformations={"um": Scale([0.25] * 2, ("x", "y"))})
+        },
+        shapes={"cells": circles(xy[~in_labels] / 2, instance[~in_labels], um=Scale([2, 2], ("x", "y")))},
+        tables={"table": table[np.random.default_rng(0).permutation(table.n_obs)].copy()},
+    )
+    with pytest.raises(ValueError, match=r"coordinate_system=.*'um'"):
+        niches(sdata)
+    with pytest.raises(ValueError, match="Did you mean 'um'"):
+        niches(sdata, coordinate_system="UM")
+    analyse(sdata, {"coordinate_system": "um"}).write(tmp_path / "cohort.zarr")
+    loaded = sd.read_zarr(tmp_path / "cohort.zarr")
+    assert_same_results(loaded, analyse(expected))
+    assert len(spide.get.slopes(loaded, gene="gene_1", index="type_0", niche="type_1")) == 8
+
+
+def test_several_tables_need_a_table_key(adata, clean):
+    sdata = sd.SpatialData(tables={"a": TableModel.parse(adata[:10].copy()), "b": TableModel.parse(adata)})
+    with pytest.raises(ValueError, match=r"'a', 'b'.*table_key"):
+        niches(sdata)
+    niches(sdata, table_key="b")
+    assert spide.get.niches(sdata, table_key="b").equals(spide.get.niches(clean))
+
+
+@pytest.mark.parametrize(
+    ("um_per_pixel", "convert"),
+    [(0.2125, lambda counts: counts.astype(np.float32)), (0.108, lambda counts: counts.toarray())],
+    ids=["xenium", "merscope"],
+)
+def test_microns_in_obsm_and_pixels_in_the_global_system(adata, clean, um_per_pixel, convert):
+    xy, ids = adata.obsm["spatial"], [f"aaa{number}-1" for number in range(adata.n_obs)]
+    adata.X, adata.obs["fov"] = convert(adata.X), (xy // 150) @ [1, 100]
+    adata.obsm["blank"] = pd.DataFrame({"Blank-1": 1}, adata.obs_names)
+    shapes = circles(xy, ids, **{"global": Scale([1 / um_per_pixel] * 2, ("x", "y"))})
+    sdata = sd.SpatialData(shapes={"cells": shapes}, tables={"table": annotating(adata, "cells", ids)})
+    assert_same_results(analyse(sdata), clean)
+    with pytest.raises(ValueError, match="um_per_unit"):
+        niches(sdata, coordinate_system="global", sigma=(10, 30, 50, 70))
+    assert_same_results(analyse(sdata, {"coordinate_system": "global", "um_per_unit": um_per_pixel}), clean)
+
+
+@pytest.mark.parametrize("global_key", ["global", "spatial_fov"], ids=["spatialdata-io", "squidpy"])
+def test_cosmx_pixels_local_to_each_field_of_view(adata, clean, global_key):
+    probes = adata[:, :2].copy()
+    probes.var_names = ["NegPrb1", "NegPrb2"]
+    adata = ad.concat([adata, probes], axis=1, merge="first")
+    pixels = adata.obsm["spatial"] / 0.12
+    adata.obs["fov"] = pd.Categorical(((pixels // 1200) @ [1, 100]).astype(int).astype(str))
+    adata.obsm["spatial"], adata.obsm[global_key] = pixels % 1200, pixels
+    with pytest.raises(ValueError, match=f"spatial_key='{global_key}'"):
+        niches(adata)
+    with pytest.raises(ValueError, match="um_per_unit"):
+        niches(adata, spatial_key=global_key)
+    assert_same_results(analyse(adata, {"spatial_key": global_key, "um_per_unit": 0.12}), clean)
+
+
+def test_visium_spots_in_pixels(adata):
+    number = adata.obs.groupby("section", observed=True).cumcount().to_numpy()
+    row, column = np.divmod(number, 20)
+    adata.obsm["spatial"] = (np.column_stack([column + row % 2 / 2, row * 0.866]) * 100 / 0.5).round().astype(int)
+    with pytest.raises(ValueError, match="um_per_unit"):
+        niches(adata, sigma=150)
+    with pytest.raises(ValueError, match="larger `sigma`"):
+        niches(adata, um_per_unit=0.5)
+    total = spide.get.niches(niches(adata, um_per_unit=0.5, sigma=150, edge="none")).sum(axis=1)
+    assert total.max() == pytest.approx(np.pi * 150**2 / (100 * 86.6), rel=0.01)

@@ -1,0 +1,106 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import ORACLES
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.linalg import block_diag
+
+from spide_scverse._stats.across import UnitDesign, Weighted, across_patients, slope_variance, weigh
+
+
+def contrasts(precision, slopes, rows, patient=None, paired=False):
+    """Test the last column of `rows` for one gene, given precisions (units, niches, niches) and each unit's slopes."""
+    n_niches = slopes.shape[1]
+    matrix = np.stack([np.kron(row, np.eye(n_niches)) for row in rows])
+    patient = np.arange(len(rows)) if patient is None else patient
+    design = UnitDesign(torch.tensor(matrix), torch.arange(-n_niches, 0), torch.tensor(patient), paired)
+    weighted = Weighted(torch.tensor(precision)[None], torch.tensor(np.einsum("sij,sj->si", precision, slopes))[None])
+    return np.array([values[0].numpy() for values in vars(across_patients(weighted, design)).values()])
+
+
+def random_units(rng, n_units, n_niches):
+    root = rng.standard_normal((n_units, n_niches, n_niches + 2))
+    return root @ root.swapaxes(1, 2), rng.standard_normal((n_units, n_niches))
+
+
+def by_definition(precision, slopes, rows, patient):
+    """The same from whole matrices: each patient's error is a linear function of all the slopes."""
+    n_niches, weight = slopes.shape[1], block_diag(*precision)
+    design, cluster = np.kron(rows, np.eye(n_niches)), np.eye(patient.max() + 1)[patient.repeat(n_niches)].T
+    solution = np.linalg.pinv(design.T @ weight @ design) @ design.T @ weight
+    residual, covariance, out = np.eye(len(design)) - design @ solution, np.linalg.inv(weight), []
+    for influence in solution[-n_niches:]:
+        own = cluster * influence
+        errors = own @ residual
+        variance, expected = np.diag(own @ covariance @ own.T), errors @ covariance @ errors.T
+        k = variance / np.diag(expected)
+        df = variance.sum() ** 2 / (k @ expected**2 @ k)
+        out.append([influence @ slopes.ravel(), variance.sum(), k @ (errors @ slopes.ravel()) ** 2, df])
+    return np.transpose(out)
+
+
+def test_one_niche_matches_clubsandwich():
+    patients = pd.read_csv(ORACLES / "cr2_patients.csv").assign(**{"1": 1.0})
+    for (cohort, terms), expected in pd.read_csv(ORACLES / "cr2.csv").groupby(["cohort", "terms"]):
+        d = patients[patients["cohort"] == cohort]
+        columns = list(dict.fromkeys(["1", *terms.split(" + ")]))
+        for name, row in zip(columns, expected.itertuples(), strict=True):
+            rows = d[[*(other for other in columns if other != name), name]].to_numpy()
+            found = contrasts(d["precision"].to_numpy()[:, None, None], d[["slope"]].to_numpy(), rows)[:, 0]
+            np.testing.assert_allclose([found[0], found[2] ** 0.5, found[3]], [row.estimate, row.se, row.df], rtol=1e-6)
+
+
+@given(
+    seed=st.integers(0, 10**6), n_patients=st.integers(6, 14), n_niches=st.integers(1, 5), units_each=st.integers(1, 2)
+)
+def test_matches_the_definition(seed, n_patients, n_niches, units_each):
+    rng, patient = np.random.default_rng(seed), np.arange(n_patients).repeat(units_each)
+    units = random_units(rng, len(patient), n_niches)
+    rows = np.column_stack([np.ones(len(patient)), rng.standard_normal(len(patient)), patient % 2])
+    np.testing.assert_allclose(
+        contrasts(*units, rows, patient), by_definition(*units, rows, patient), rtol=1e-5, atol=1e-7
+    )
+
+
+@given(seed=st.integers(0, 10**6), n_patients=st.integers(3, 8), n_niches=st.integers(1, 4))
+def test_pairing_equals_a_column_per_patient(seed, n_patients, n_niches):
+    patient = np.arange(n_patients).repeat(2)
+    units, after = (
+        random_units(np.random.default_rng(seed), len(patient), n_niches),
+        np.tile([[0.0], [1]], (n_patients, 1)),
+    )
+    expected = by_definition(*units, np.hstack([np.eye(n_patients)[patient], after]), patient)
+    np.testing.assert_allclose(contrasts(*units, after, patient, paired=True), expected, rtol=1e-5, atol=1e-7)
+
+
+def test_a_niche_absent_from_an_arm_is_not_estimable():
+    precision, slopes = random_units(np.random.default_rng(0), 8, 3)
+    precision[4:, 0] = precision[4:, :, 0] = 0
+    found = contrasts(precision, slopes, np.column_stack([np.ones(8), np.arange(8) >= 4]))
+    assert np.isnan(found[:, 0]).all() and np.isfinite(found[:, 1:]).all()
+
+
+def test_an_arm_of_one_patient_has_no_degrees_of_freedom():
+    precision = np.append(np.ones(7), 100)[:, None, None]
+    assert contrasts(precision, np.arange(8.0)[:, None], np.column_stack([np.ones(8), np.arange(8) == 7]))[3] == 0
+
+
+def test_weighing_adds_the_variance_between_patients():
+    information, slopes = map(torch.tensor, random_units(np.random.default_rng(0), 5, 3))
+    variance = torch.tensor([0.1, 0, 2], dtype=torch.float64)
+    weighted = weigh(information[None], (information @ slopes[..., None])[None, ..., 0], variance)
+    expected = (information.inverse() + variance.diag()).inverse()
+    torch.testing.assert_close(weighted.precision[0], expected)
+    torch.testing.assert_close(weighted.slopes[0], (expected @ slopes[..., None])[..., 0])
+
+
+def test_slope_variance_is_recovered():
+    rng, truth = np.random.default_rng(0), np.array([0.0, 0.02, 0.1])
+    information = torch.eye(3, dtype=torch.float64).expand(400, 12, 3, 3) * 100
+    slopes = rng.normal(0, np.sqrt(truth + 0.01), (400, 12, 3)) + rng.normal(0, 1, (400, 1, 3))
+    design = UnitDesign(information[0] / 100, torch.arange(3), torch.arange(12))
+    assert slope_variance(information, torch.tensor(100 * slopes), design).numpy() == pytest.approx(
+        truth, rel=0.1, abs=1e-3
+    )

@@ -1,0 +1,117 @@
+import subprocess
+import sys
+
+import anndata as ad
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import analyse, assert_recovered, assert_same_results, by_triplet, fit, niches, shared_file, simulate
+from statsmodels.stats.multitest import multipletests
+
+import spide_scverse as spide
+from spide_scverse._data import store
+from spide_scverse._fit import plan, scheduler
+
+
+def test_the_toy_cohort_at_the_defaults(capsys):
+    adata = spide.datasets.toy()
+    spide.tl.niches(adata, cluster_key="cell_type", library_key="section")
+    spide.tl.fit(adata, sample_key="patient", condition="response", reference="non-responder")
+    spide.tl.test(adata)
+    assert "%|" in capsys.readouterr().err
+    truth = by_triplet(adata.uns["truth"]).index
+    for test in ("condition", "pooled"):
+        true = by_triplet(spide.get.results(adata, test=test, fdr=0.05)).index.isin(truth)
+        assert true.sum() >= 7 and (~true).sum() <= 2
+
+
+def test_importing_loads_neither_torch_nor_matplotlib():
+    code = "import sys, spide_scverse; print(*{'torch', 'matplotlib'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+def test_block_sizes_and_threads_change_nothing(adata, monkeypatch):
+    monkeypatch.setattr(plan, "PILOT_GENES", 16)
+    threads, expected = torch.get_num_threads(), analyse(adata.copy(), n_jobs=1)
+    monkeypatch.setattr(scheduler, "COUNTS_PER_READ", 5000)
+    for arguments in ({"block_size": 1}, {"block_size": 7, "n_jobs": 3}):
+        assert_same_results(analyse(adata, **arguments), expected)
+    assert torch.get_num_threads() == threads
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_agrees_with_the_cpu(adata):
+    assert_same_results(analyse(adata.copy(), device="cuda"), analyse(adata, device="cpu"), tolerance=1e-2)
+
+
+def test_named_genes_and_niches_choose_only_what_is_reported(adata, clean):
+    found = by_triplet(spide.get.results(analyse(adata, genes=["gene_3", "gene_7"], niche="type_1")))
+    assert len(found) == 4
+    pd.testing.assert_series_equal(found["pvalue"], by_triplet(spide.get.results(clean)).loc[found.index, "pvalue"])
+    np.testing.assert_allclose(found["qvalue"], multipletests(found["pvalue"], method="fdr_bh")[1])
+
+
+def test_a_named_gene_is_tested_below_the_usual_detection():
+    adata = simulate(n_cells=800)
+    dense = adata.X.toarray()
+    dense[:, 0] = np.random.default_rng(0).random(adata.n_obs) < 0.03
+    adata.X = dense
+    assert "gene_0" not in set(spide.get.results(analyse(adata), test="pooled")["gene"])
+    assert set(spide.get.results(analyse(adata, genes="gene_0"), test="pooled")["gene"]) == {"gene_0"}
+
+
+def test_index_chooses_the_types(adata, clean):
+    found = by_triplet(spide.get.results(analyse(adata, index="type_1")))
+    expected = by_triplet(spide.get.results(clean)).query("index_type == 'type_1'")
+    pd.testing.assert_series_equal(found["estimate"], expected["estimate"], atol=1e-4)
+
+
+def test_a_merged_niche_is_a_sum_and_not_tested_in_its_own_types(adata, clean):
+    analyse(adata, {"merge": {"both": ["type_1", "type_2"]}})
+    merged, separate = spide.get.niches(adata), spide.get.niches(clean)
+    assert merged.columns.tolist() == ["type_0", "both"]
+    np.testing.assert_allclose(merged["both"], separate["type_1"] + separate["type_2"], rtol=1e-5)
+    pairs = spide.get.results(adata)[["index_type", "niche_type"]].itertuples(index=False)
+    assert set(pairs) == {("type_0", "both"), ("type_1", "type_0"), ("type_2", "type_0")}
+
+
+def test_min_samples_stops_testing_a_type(adata):
+    adata = fit(niches(adata[~adata.obs.eval("cell_type == 'type_2' and patient == 'P00'")].copy()))
+    spide.tl.test(adata, min_samples=8)
+    assert set(spide.get.results(adata)["index_type"]) == {"type_0", "type_1"}
+    assert spide.get.excluded(adata).query("kind == 'index type'")["name"].tolist() == ["type_2"]
+
+
+def leak_rate(adata):
+    index = store.read_fit(adata, "spide").index
+    return np.average(index.leak_rate, weights=index.n_cells)
+
+
+def test_leakage_is_measured_and_its_calls_removed_or_flagged():
+    adata = simulate(n_genes=150, n_cells=800, leakage=0.15)
+    truth = by_triplet(adata.uns["truth"]).index
+
+    def false_calls(**arguments):
+        calls = by_triplet(spide.get.results(analyse(adata, **arguments), test="pooled", fdr=0.05))
+        return calls[~calls.index.isin(truth)].reset_index()
+
+    ignored = false_calls(leakage=False)
+    markers = ignored.query("marker_ratio > 4 and estimate > 0")
+    assert len(markers) >= 8
+    assert (markers["leak_source"].astype(str) == markers["niche_type"]).all()
+    assert markers["leak_suspect"].mean() > 0.5
+    assert len(false_calls()) <= len(ignored) / 4
+    assert leak_rate(adata) == pytest.approx(0.15 / 0.85, rel=0.25)
+    assert_recovered(adata, "pooled")
+
+
+def test_without_leakage_the_rate_is_nil():
+    assert leak_rate(analyse(simulate(n_genes=150))) < 0.01
+
+
+def test_sections_of_mouse_hypothalamus():
+    adata = ad.read_h5ad(shared_file("data/merfish_hypothalamus_2mice.h5ad"))
+    results = spide.get.results(analyse(adata, sample_key="section", condition=None))
+    assert results["index_type"].nunique() == 9 and results["pvalue"].between(0, 1).all()
+    assert "did not converge" not in " ".join(spide.get.excluded(adata)["reason"])

@@ -1,0 +1,126 @@
+import numpy as np
+import pytest
+from helpers import analyse, assert_recovered, assert_same_results, by_triplet, planted, simulate
+
+import spide_scverse as spide
+
+
+def false_calls(adata, test):
+    calls = by_triplet(spide.get.results(adata, test=test, fdr=0.05))
+    return len(calls.index.difference(planted(adata, test).index))
+
+
+DESIGNS = {
+    "several sections": ({"n_sections": 3, "n_cells": 200}, {}),
+    "three against three": ({"n_samples": 6, "n_cells": 900}, {}),
+    "three conditions": ({"design": "three_groups", "n_samples": 12}, {"reference": "control"}),
+    "continuous": ({"design": "continuous"}, {}),
+    "paired": ({"design": "paired", "n_samples": 6}, {}),
+    "difference of differences": ({"design": "paired_groups", "n_cells": 700}, {"interaction": "group"}),
+    "covariates": ({"n_samples": 16, "covariate_effect": 0.3}, {"covariates": ["age", "slide", "area"]}),
+}
+
+
+@pytest.mark.parametrize(("simulated", "fitted"), DESIGNS.values(), ids=DESIGNS)
+def test_planted_effects_are_found_at_their_size(simulated, fitted):
+    adata = analyse(simulate(n_genes=100, slope_variation=0.03, flat_response=0.7, **simulated), **fitted)
+    for test in ("condition", "pooled"):
+        assert_recovered(adata, test)
+        assert false_calls(adata, test) <= 2
+
+
+def test_very_unequal_arms():
+    adata = simulate(n_samples=24, n_genes=100)
+    adata = analyse(adata[~adata.obs["patient"].isin([f"P{number:02}" for number in range(8)])].copy())
+    assert_recovered(adata)
+    summary = spide.get.summary(adata).loc["treated - control"]
+    assert summary[["n_reference", "n_other", "imbalanced"]].drop_duplicates().to_numpy().tolist() == [[4, 12, True]]
+
+
+def test_the_reference_sets_the_sign(adata, clean):
+    flipped, original = (by_triplet(spide.get.results(of)) for of in (analyse(adata, reference="treated"), clean))
+    assert set(flipped.index.get_level_values("contrast")) == {"control - treated"}
+    np.testing.assert_allclose(flipped["estimate"], -original["estimate"], atol=1e-4)
+
+
+def test_a_continuous_condition_is_per_unit():
+    adata = analyse(simulate(design="continuous"))
+    rescaled = adata.copy()
+    rescaled.obs["condition"] = 2000 + 10 * rescaled.obs["condition"]
+    found, expected = (by_triplet(spide.get.results(of)) for of in (analyse(rescaled), adata))
+    np.testing.assert_allclose(10 * found["estimate"], expected["estimate"], atol=1e-4)
+    np.testing.assert_allclose(found["stat"], expected["stat"], atol=1e-3)
+
+
+def test_pairing_finds_more_than_ignoring_it():
+    adata = simulate(design="paired", n_genes=100, n_condition=20, effect=0.4, slope_variation=0.25)
+    paired, ignored = (planted(analyse(adata.copy(), sample_key=key)) for key in ("patient", "section"))
+    assert (paired["qvalue"] < 0.05).sum() > (ignored["qvalue"] < 0.05).sum() + 3
+
+
+def test_a_few_pairs_among_unpaired_patients_lose_nobody():
+    adata = simulate(n_samples=12)
+    adata.obs["patient"] = adata.obs["patient"].astype(str).replace({"P11": "P00"})
+    assert_recovered(analyse(adata))
+    assert spide.get.results(adata)[["n_samples", "n_reference", "n_other"]].max().tolist() == [11, 6, 6]
+
+
+def test_each_interaction_is_the_contrast_that_it_names():
+    adata = simulate(design="paired_groups", n_samples=12, n_genes=60, n_sections=2, n_cells=300)
+    obs = adata.obs
+    obs["group"] = np.where(obs["patient"].isin(["P00", "P01", "P02"]), "another", obs["group"])
+    obs["condition"] = np.where(obs["section"].str.endswith("-1"), "again", obs["condition"])
+    analyse(adata, reference="before", interaction="group", interaction_reference="control")
+    rows = (
+        by_triplet(spide.get.results(adata))
+        .reset_index("contrast")
+        .join(planted(adata)["truth"].droplevel("contrast"), how="inner")
+    )
+    share = (rows["estimate"] / rows["truth"]).groupby(rows["contrast"]).mean()
+    assert len(share) == 4
+    for contrast, found in share.items():
+        assert found == pytest.approx(contrast.startswith("(after - before) in treated"), abs=0.35)
+
+
+@pytest.mark.parametrize("argument", [{"within": "subtype"}, {"covariates": "subtype"}])
+def test_a_change_in_the_mix_of_subtypes_is_not_regulation(argument):
+    adata = simulate(n_genes=100, subtype_effect=1.5)
+    assert false_calls(analyse(adata.copy()), "pooled") >= 5
+    assert false_calls(analyse(adata, **argument), "pooled") <= 1
+    assert_recovered(adata, "pooled")
+
+
+def test_a_numeric_cell_covariate_is_adjusted_for():
+    adata = simulate(n_samples=12, n_genes=100, covariate_effect=0.5)
+    assert false_calls(analyse(adata.copy(), covariates=["age", "slide"]), "pooled") >= 5
+    assert false_calls(analyse(adata, covariates=["age", "slide", "area"]), "pooled") <= 1
+    assert "'area' is fitted per cell, as a number" in repr(spide.get.summary(adata))
+
+
+def test_a_patient_covariate_takes_up_what_it_explains():
+    adata = simulate(n_samples=16, n_genes=100, design="continuous", n_condition=10)
+    adata.obs["dose"] = adata.obs["condition"]
+    adata.obs["high"] = adata.obs["patient"].cat.codes.isin([3, 6, 9, 11, 12, 13, 14, 15])
+    triplets = planted(analyse(adata)).index.droplevel("contrast")
+
+    def statistics(**arguments):
+        results = by_triplet(spide.get.results(analyse(adata, condition="high", **arguments)))
+        return results["stat"].droplevel("contrast")[triplets]
+
+    assert abs(statistics()).mean() > 2
+    assert abs(statistics(covariates="dose")).mean() < 1.2
+
+
+def test_categories_are_never_fitted_as_their_codes():
+    adata = analyse(simulate(n_samples=12), covariates="slide")
+    coded = adata.copy()
+    coded.obs["slide"] = np.array([7, 1, 30])[coded.obs["slide"].cat.codes]
+    assert_same_results(analyse(coded, covariates="slide"), adata)
+    assert "'slide' is fitted per patient, as 3 levels" in repr(spide.get.summary(coded))
+
+
+def test_a_covariate_of_sections_splits_the_patients():
+    adata = simulate(n_sections=2)
+    adata.obs["site"] = adata.obs["section"].str[-1]
+    assert_recovered(analyse(adata, covariates="site"))
+    assert spide.get.results(adata)["n_samples"].max() == 8
