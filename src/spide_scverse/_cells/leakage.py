@@ -50,7 +50,7 @@ def _profile_score(block: Block, leak: Leak, at: Coefficients, n_cells: int) -> 
         sums = residual.mul_(exposure).sum(1), exposure.square_().div_(variance).sum(1)
         design.slabs.add(direct, run, torch.stack(sums, 1))
 
-    ridge = torch.full_like(at.dispersion, LEAK_RIDGE)
+    ridge = torch.full_like(at.slopes, LEAK_RIDGE)
     hessian = Hessian.of(weights[:, 0] + 1e-3, weights[:, 1:], design.unpack(products.T), ridge)
 
     def taken_up(target: Tensor, by: Tensor) -> Tensor:

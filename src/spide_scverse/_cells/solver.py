@@ -17,6 +17,7 @@ LEAK_PSEUDO_COUNT = 0.5
 LEAK_RIDGE = 4.0
 MAX_INTERCEPT_STEP = 2.0
 MAX_RMS_STEP = 1.0
+RELEASE_Z = 6.0
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Hessian:
         by_gene = cross.permute(2, 1, 0).contiguous()
         schur = slopes - (by_gene / total.T[:, None]) @ by_gene.mT
         # The second term covers float32 rounding between collinear columns.
-        schur.diagonal(0, 1, 2).add_(ridge[:, None] + 1e-6 * slopes.diagonal(0, 1, 2))
+        schur.diagonal(0, 1, 2).add_(ridge.T + 1e-6 * slopes.diagonal(0, 1, 2))
         return cls(total, cross, schur)
 
     def solve(self, intercept_score: Tensor, slope_score: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,22 +46,42 @@ class Hessian:
 class Solution:
     coefficients: Coefficients
     converged: Tensor  # (genes,)
-    passes: Tensor  # (genes,)
 
 
-def solve(block: Block, histogram: Histogram, max_iter: int, tol: float, start: Coefficients | None = None) -> Solution:
-    """Fit each gene until a step promises less than `tol` in twice its log-likelihood, and take that step."""
+@dataclass(frozen=True)
+class Sums:
+    """What one pass over the cells gives."""
+
+    scores: Tensor  # (strata, 1 + slopes, genes)
+    weights: Tensor  # (strata, 1 + slopes, genes)
+    products: Tensor  # (genes, slopes, slopes)
+    for_dispersion: Tensor  # (4, genes)
+
+
+def solve(
+    block: Block, histogram: Histogram, max_iter: int, tol: float, start: Coefficients | None = None, n_held: int = 0
+) -> Solution:
+    """Fit each gene until a step promises less than `tol` in twice its log-likelihood, and take that step.
+
+    The last `n_held` slopes are held near zero unless the counts clearly say otherwise. With none held and no leakage,
+    this is maximum likelihood.
+    """
     totals, leaked = _stratum_totals(block)
     pseudo_count = PSEUDO_COUNT + LEAK_PSEUDO_COUNT * leaked.clamp_max(1)
-    ridge = RIDGE + LEAK_RIDGE * (leaked.sum(0) / totals.sum(0).clamp_min(1)).clamp_max(1)
+    leaked_share = (leaked.sum(0) / totals.sum(0).clamp_min(1)).clamp_max(1)
+    ridge = (RIDGE + LEAK_RIDGE * leaked_share).repeat(block.design.n_slopes, 1)
     start = start or _start(block, histogram, torch.maximum(totals - leaked, totals / 4) + pseudo_count, totals)
     solution = torch.cat([start.intercepts, start.slopes, start.dispersion[None]])
     active = torch.arange(block.n_genes, device=solution.device)
-    converged, passes = torch.zeros_like(active, dtype=torch.bool), torch.zeros_like(active)
-    last_step, last_gain = torch.zeros_like(solution), torch.zeros_like(ridge)
-    for _ in range(max_iter):
+    converged = torch.zeros_like(active, dtype=torch.bool)
+    last_step, last_gain = torch.zeros_like(solution), torch.zeros_like(leaked_share)
+    for iteration in range(max_iter):
         current = solution[:, active]
-        score, step, damping = _newton_step(block, histogram, _split(current, len(totals)), pseudo_count, ridge)
+        at = _split(current, len(totals))
+        sums = _accumulate(block, at.working())
+        if iteration == 0 and n_held:
+            ridge[-n_held:] += _hold(*_linearise(sums, at, pseudo_count, ridge))[-n_held:]
+        score, step, damping = _newton_step(sums, histogram, at, pseudo_count, ridge)
         gain = (score * step).sum(0)
         # The scores at both ends of the last step say whether it went downhill, with no likelihood to compute.
         overshot = ~((score * last_step).sum(0) >= -0.8 * last_gain - tol) | ~(gain >= 0)
@@ -69,7 +90,6 @@ def solve(block: Block, histogram: Histogram, max_iter: int, tol: float, start: 
         last_step = torch.where(overshot, 0.4 * last_step, damping * step)
         last_gain = torch.where(overshot, 0.4 * last_gain, damping * gain)
         converged[active] = done
-        passes[active] += 1
         kept = (~done).nonzero()[:, 0]
         if len(kept) == 0:
             break
@@ -78,7 +98,7 @@ def solve(block: Block, histogram: Histogram, max_iter: int, tol: float, start: 
             active, last_step, last_gain, pseudo_count, ridge = (
                 values[..., kept] for values in (active, last_step, last_gain, pseudo_count, ridge)
             )
-    return Solution(_split(solution, len(totals)), converged, passes)
+    return Solution(_split(solution, len(totals)), converged)
 
 
 def _split(stacked: Tensor, n_strata: int) -> Coefficients:
@@ -112,17 +132,33 @@ def _start(block: Block, histogram: Histogram, own_totals: Tensor, totals: Tenso
     )
 
 
+def _linearise(sums: Sums, at: Coefficients, pseudo_count: Tensor, ridge: Tensor) -> tuple[Hessian, Tensor, Tensor]:
+    """The penalised Hessian, and the scores of the intercepts and of the slopes."""
+    intercept_score = sums.scores[:, 0] + pseudo_count
+    total = torch.maximum(sums.weights[:, 0] + pseudo_count, intercept_score.abs() / MAX_INTERCEPT_STEP)
+    hessian = Hessian.of(total, sums.weights[:, 1:], sums.products, ridge)
+    return hessian, intercept_score, sums.scores[:, 1:].sum(0) - ridge * at.slopes
+
+
+def _hold(hessian: Hessian, intercept_score: Tensor, slope_score: Tensor) -> Tensor:
+    """A ridge (slopes, genes) that lets go of a slope as its score statistic passes RELEASE_Z.
+
+    Evidence taken at a slope that is only noise makes a Wald test, which is liberal where cells are few. Taken at zero
+    it makes a score test, which is not.
+    """
+    variance = torch.linalg.inv_ex(hessian.schur)[0].diagonal(0, 1, 2).T
+    z_squared = hessian.solve(intercept_score, slope_score)[1].square() / variance
+    return (RELEASE_Z**2 / (z_squared + 1)).square() / variance
+
+
 def _newton_step(
-    block: Block, histogram: Histogram, at: Coefficients, pseudo_count: Tensor, ridge: Tensor
+    sums: Sums, histogram: Histogram, at: Coefficients, pseudo_count: Tensor, ridge: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The score and the step, stacked as the coefficients are, and the share of each gene's step that is safe."""
-    scores, weights, products, dispersion_sums = _accumulate(block, at.working())
-    intercept_score, slope_score = scores[:, 0] + pseudo_count, scores[:, 1:].sum(0) - ridge * at.slopes
-    total = torch.maximum(weights[:, 0] + pseudo_count, intercept_score.abs() / MAX_INTERCEPT_STEP)
-    hessian = Hessian.of(total, weights[:, 1:], block.design.unpack(products.T), ridge)
+    hessian, intercept_score, slope_score = _linearise(sums, at, pseudo_count, ridge)
     intercepts, slopes = hessian.solve(intercept_score, slope_score)
-    dispersion_score, dispersion = dispersion_step(histogram, at.dispersion, dispersion_sums)
-    rms_step = ((slopes.T[:, None] @ hessian.schur @ slopes.T[..., None])[:, 0, 0] / total.sum(0)).sqrt()
+    dispersion_score, dispersion = dispersion_step(histogram, at.dispersion, sums.for_dispersion)
+    rms_step = ((slopes.T[:, None] @ hessian.schur @ slopes.T[..., None])[:, 0, 0] / hessian.total.sum(0)).sqrt()
     return (
         torch.cat([intercept_score, slope_score, dispersion_score[None]]),
         torch.cat([intercepts, slopes, dispersion[None]]),
@@ -130,7 +166,7 @@ def _newton_step(
     )
 
 
-def _accumulate(block: Block, working: Coefficients) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _accumulate(block: Block, working: Coefficients) -> Sums:
     """One pass over the cells: float32 within a run, float64 between runs."""
     design, dispersion = block.design, working.dispersion
     n_columns = len(design.columns)
@@ -156,4 +192,4 @@ def _accumulate(block: Block, working: Coefficients) -> tuple[Tensor, Tensor, Te
         design.project(scores, run, residual)
         design.project(weights, run, observed)
         products += design.products(run, n_columns).flatten(1) @ observed.flatten(0, 1)
-    return scores, weights, products, dispersion_sums
+    return Sums(scores, weights, design.unpack(products.T), dispersion_sums)

@@ -48,9 +48,8 @@ def read_cohort(adata: AnnData, key: str, settings: Settings) -> Reading:
     design = read_design(variables, names, piece, settings)
     study = design.study
     limits.EVIDENCE.check(len(study.units) * len(info.niches) ** 2, "This design")
-    limits.COEFFICIENTS.check(
-        (1 + study.condition.shape[1] + study.covariates.shape[1]) * len(info.niches), "This design"
-    )
+    n_columns = 1 + study.covariates.shape[1] + max((c.design.shape[1] for c in study.contrasts), default=0)
+    limits.COEFFICIENTS.check(n_columns * len(info.niches), "This design")
 
     cohort = Cohort(
         counts=checked_counts(adata, settings.layer),

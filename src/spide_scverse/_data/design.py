@@ -1,6 +1,8 @@
 """From columns of `obs` to the study design: units, intercepts, design matrices and contrasts."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -98,52 +100,52 @@ def _matrix(formula: str, frame: pd.DataFrame) -> Array:
 
 
 def _study(units: pd.DataFrame, names: dict[str, str], per_patient: list[str], settings: Settings) -> Study:
-    covariates = _covariate_matrices(units[per_patient], names)
+    covariates, nothing = _covariate_matrices(units[per_patient], names), np.empty((len(units), 0))
     if "condition" not in units:
-        condition, contrasts = np.empty((len(units), 0)), []
+        contrasts = []
     elif is_labels(units["condition"]):
-        condition, contrasts = _level_contrasts(units, names, settings)
+        contrasts = list(_level_contrasts(units, names, settings))
     else:
-        condition, contrasts = _continuous_contrast(units, names)
-    checks.check_covariates(condition, covariates, settings.condition)
+        contrasts = [_continuous_contrast(units, names["condition"])]
+    checks.check_covariates(contrasts[0].design if contrasts else nothing, covariates, settings.condition)
     shown = units.reindex(columns=["sample", "condition", "group"], fill_value="").astype(str).astype("category")
     patient = units["sample"].cat.codes.to_numpy(int)
-    return Study(shown, patient, np.column_stack([condition[:, :0], *covariates.values()]), condition, tuple(contrasts))
+    return Study(shown, patient, np.column_stack([nothing, *covariates.values()]), tuple(contrasts))
 
 
-def _continuous_contrast(units: pd.DataFrame, names: dict[str, str]) -> tuple[Array, list[Contrast]]:
-    name, scale, nobody = names["condition"], float(units["condition"].std()), np.zeros(len(units), bool)
+def _continuous_contrast(units: pd.DataFrame, name: str) -> Contrast:
+    scale, nobody = float(units["condition"].std()), np.zeros(len(units), bool)
     if "group" in units or not scale > 0:
         problem = "`interaction` needs levels" if scale > 0 else "it is the same in all patients"
         raise ValueError(f"The condition {name!r} is continuous, but {problem}. Pass a condition with levels.")
-    contrast = Contrast(f"per unit of {name}", 0, nobody, nobody, _is_paired(units), scale, is_arm_difference=False)
-    return _matrix("center(condition)", units) / scale, [contrast]
+    design = _matrix("center(condition)", units) / scale
+    return Contrast(f"per unit of {name}", design, nobody, nobody, _is_paired(units), scale, is_arm_difference=False)
 
 
-def _level_contrasts(units: pd.DataFrame, names: dict[str, str], settings: Settings) -> tuple[Array, list[Contrast]]:
+def _level_contrasts(units: pd.DataFrame, names: dict[str, str], settings: Settings) -> Iterator[Contrast]:
     factors = {factor: names[factor] for factor in ("condition", "group") if factor in units}
     limits.DESIGN_COLUMNS.check(np.prod([units[factor].nunique() for factor in factors]), repr(names["condition"]))
     condition = reference_first(units["condition"], settings.reference, "reference", names["condition"])
     checks.check_arms(units, factors)
     reference, *levels = condition.cat.categories
     if "group" not in units:
-        contrasts = []
+        matrix = _matrix("condition", units.assign(condition=condition))
         for number, level in enumerate(levels):
             arms = (condition == reference).to_numpy(), (condition == level).to_numpy()
-            contrasts.append(Contrast(f"{level} - {reference}", number, *arms, _is_paired(units[arms[0] | arms[1]])))
-        return _matrix("condition", units.assign(condition=condition)), contrasts
+            design = np.roll(matrix, -1 - number, 1)
+            yield Contrast(f"{level} - {reference}", design, *arms, _is_paired(units[arms[0] | arms[1]]))
+        return
 
     group = reference_first(units["group"], settings.interaction_reference, "interaction_reference", names["group"])
     reference_group, *groups = group.cat.categories
-    contrasts = []
+    matrix = _matrix("condition * group", units.assign(condition=condition, group=group))
     # The interaction's columns follow the main effects, with the condition varying fastest.
-    for number, (other, level) in enumerate((other, level) for other in groups for level in levels):
+    for number, (other, level) in enumerate(product(groups, levels), len(levels) + len(groups)):
         compared = condition.isin([reference, level])
         arms = (compared & (group == reference_group)).to_numpy(), (compared & (group == other)).to_numpy()
         name = f"({level} - {reference}) in {other} - ({level} - {reference}) in {reference_group}"
         paired = all(_is_paired(units[arm], 2) for arm in arms)
-        contrasts.append(Contrast(name, len(levels) + len(groups) + number, *arms, paired, is_arm_difference=False))
-    return _matrix("condition * group", units.assign(condition=condition, group=group)), contrasts
+        yield Contrast(name, np.roll(matrix, -1 - number, 1), *arms, paired, is_arm_difference=False)
 
 
 def _is_paired(units: pd.DataFrame, min_pairs: int = MIN_PAIRS) -> bool:

@@ -96,7 +96,7 @@ def fit_cells(context: Context, genes: Genes, leak_rate: Array) -> Iterator[Cell
         solutions, evidence = [], []
         for block, histogram in blocks:
             at_bandwidth = replace(block, design=design)
-            solutions.append(solve(at_bandwidth, histogram, settings.max_iter, settings.tol))
+            solutions.append(solve(at_bandwidth, histogram, settings.max_iter, settings.tol, n_held=len(niches.sd)))
             evidence.append(unit_evidence(at_bandwidth, tiles, solutions[-1].coefficients, len(niches.sd)))
         yield _without_failures(join(evidence, torch.cat), solutions)
 

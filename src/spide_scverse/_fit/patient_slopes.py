@@ -31,7 +31,7 @@ def patient_slopes(
     slope = mean[niche] + (own.slopes[0, :, niche] - own.precision[0, :, niche] @ mean) / precision
 
     centre = fit.centre[index, :, bandwidth, niche]
-    condition = cohort.study.condition[units][:, [contrast.column for contrast in cohort.study.contrasts]]
+    condition = np.reshape([c.design[units, -1] for c in cohort.study.contrasts], (-1, len(units))).T
     typical = centre[0] + (condition - condition.mean(0)) @ centre[1:]
     sd = fit.index.niche_sd[index, bandwidth, niche] or np.nan
     return fit.units.iloc[units].assign(

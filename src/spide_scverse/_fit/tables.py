@@ -9,6 +9,7 @@ from scipy.stats import false_discovery_control
 from spide_scverse._arrays import Array
 from spide_scverse._fit.leak_flags import leak_columns
 from spide_scverse._fit.record import Fit, Status
+from spide_scverse._stats.centring import centre_variance
 from spide_scverse._stats.combining import cauchy, inflation, signed_statistic
 from spide_scverse._stats.moderation import Triplets, VariancePosterior
 
@@ -43,9 +44,12 @@ def _test_bandwidth(fit: Fit, contrast: int, bandwidth: int, index_tested: Array
     row, niche = np.nonzero(tested)
     at = row, contrast, bandwidth, niche
     model_variance = genes.model_variance[at].astype(float)
+    sandwich_variance = np.maximum(genes.sandwich_variance[at], 1e-6 * model_variance)
+    pair = genes.index[row].astype(int) * tested.shape[1] + niche
+    unseen = centre_variance(np.maximum(model_variance, sandwich_variance), pair, genes.background[row])
     triplets = Triplets(
-        model_variance=model_variance,
-        sandwich_variance=np.maximum(genes.sandwich_variance[at], 1e-6 * model_variance),
+        model_variance=model_variance + unseen,
+        sandwich_variance=sandwich_variance + unseen,
         df=genes.df[at].astype(float),
         gene=genes.gene[row].astype(int),
         index_type=genes.index[row].astype(int),

@@ -8,6 +8,8 @@ from spide_scverse._arrays import Array
 # Centring assumes that most genes do not respond, so it fades in between these panel sizes.
 FADE_GENES = (8, 24)
 MEAN_SHIFT_STEPS = 30
+# Of the mode against the mean, for normal estimates.
+EFFICIENCY = 0.65
 
 
 def typical(estimate: Array, variance: Array) -> Array:
@@ -22,3 +24,9 @@ def typical(estimate: Array, variance: Array) -> Array:
         weight = np.exp(-0.5 * np.minimum(distance**2 * precision, 200)) * precision
         centre = centre + (weight * distance).sum(0) / (weight.sum(0) + 1e-30)
     return (centre * np.interp(known.sum(0), FADE_GENES, (0, 1))).reshape(shape)
+
+
+def centre_variance(variance: Array, pair: Array, background: Array) -> Array:
+    """The noise that centring adds to each triplet, which no patient's residual shows."""
+    fade = np.interp(np.bincount(pair, background), FADE_GENES, (0, 1))
+    return (fade**2 / (EFFICIENCY * np.bincount(pair, background / variance) + 1e-9))[pair]

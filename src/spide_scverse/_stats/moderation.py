@@ -20,7 +20,7 @@ GRID = np.geomspace(0.1, 300, 48)
 FAR_TAIL = 2 * (GRID >= 0.8) / GRID / ((GRID >= 0.8) / GRID).sum()
 TRIPLETS_PER_STRATUM = 1500
 MAX_STRATA = 4
-EM_STEPS = 150
+EM_STEPS = 40
 # Below the first number of triplets the test is a t-test; it fades into the moderated test up to the second.
 FADE_TRIPLETS = (100, 500)
 ROWS_PER_CHUNK = 2048
@@ -131,7 +131,7 @@ def _predicted_variance(triplets: Triplets) -> Array:
 
     gene_in_type = totals(triplets.gene * (triplets.index_type.max() + 1) + triplets.index_type)
     pair = totals(triplets.index_type * (triplets.niche_type.max() + 1) + triplets.niche_type, own * learned)
-    others = gene_in_type - own, totals(triplets.gene) - gene_in_type, pair - own * learned
+    others = totals(triplets.gene) - gene_in_type, pair - own * learned
     size = np.log(triplets.model_variance)
     size -= size[learned].mean()
     features = np.column_stack(

@@ -15,7 +15,7 @@ class Contrast:
     """One coefficient of the condition."""
 
     name: str
-    column: int
+    design: Array  # (units, columns): the condition's columns, with this coefficient's last
     reference: Array  # (units,) mask; empty arms for a continuous condition
     other: Array  # (units,) mask
     paired: bool
@@ -30,7 +30,6 @@ class Study:
     units: pd.DataFrame  # `sample`, `condition` and `group`, as text
     patient: Array  # (units,)
     covariates: Array  # (units, columns)
-    condition: Array  # (units, columns)
     contrasts: tuple[Contrast, ...]
 
 
@@ -58,10 +57,7 @@ def condition_regression(study: Study, contrast: Contrast, units: Array, level: 
     slope is also regressed on its level.
     """
     patient = group_codes(study.patient[units])
-    condition = study.condition[units]
-    columns = np.column_stack(
-        [study.covariates[units], np.delete(condition, contrast.column, 1), condition[:, contrast.column]]
-    )
+    columns = np.column_stack([study.covariates, contrast.design])[units]
     block = patient if contrast.paired else np.zeros_like(patient)
     columns, level = (values - group_means(block, values)[block] for values in (columns, level))
     shift, t = _last_coefficient(columns, level, len(units) - block.max() - 1)

@@ -28,6 +28,7 @@ def simulate(
     n_pooled: int = 20,
     n_condition: int = 20,
     effect: float | Sequence[float] = 0.3,
+    one_sided: float = 0.5,
     mean_count: float = 0.6,
     patient_shift: float = 0,
     flat_response: float = 0,
@@ -55,6 +56,9 @@ def simulate(
         Triplets with the same slope in all patients, and with a slope that depends on each contrast.
     effect
         Their size or sizes, as a log fold change per within-section SD of the log1p niche. Signs are random.
+    one_sided
+        The share of the condition's effects that leave the reference without a slope, and so are pooled effects too.
+        The others are centred on the cohort's mean.
     mean_count
         The typical gene's mean count per cell.
     patient_shift
@@ -83,8 +87,7 @@ def simulate(
     -------
     Sparse counts; `obs` with `cell_type`, `patient`, `section`, `condition`, `age`, `slide`, `area` and `subtype`;
     `obsm["spatial"]` in µm; and `uns["truth"]`, with a row per effect that is not zero: `gene`, `index_type`,
-    `niche_type`, `test`, `contrast`, `estimate` and `estimate_per_sd`, as in `get.results`. An effect of the condition
-    is centred on the cohort's mean, so it is no pooled effect.
+    `niche_type`, `test`, `contrast`, `estimate` and `estimate_per_sd`, as in `get.results`.
 
     Examples
     --------
@@ -122,6 +125,8 @@ def simulate(
 
     per_gene, per_triplet = (n_types, n_genes), (n_types, n_types, n_genes)
     planted = _plant(rng, [n_pooled] + [n_condition] * len(contrasts), np.ravel(effect), n_types, n_genes)
+    mean_dose = [values.mean() for values in contrasts.values()]
+    planted[0] += np.tensordot(mean_dose, planted[1:], 1) * (rng.random(per_triplet) < one_sided)
     base = np.log(mean_count) + rng.normal(0, 1, n_genes) + rng.normal(0, 0.5, per_gene)
     base += 2 * (rng.integers(6 * n_types, size=n_genes) == np.arange(n_types)[:, None])
     dispersion = rng.lognormal(-1, 0.5, n_genes)
@@ -129,7 +134,7 @@ def simulate(
     by_area, by_subtype = some(0.1, covariate_effect, *per_gene), some(0.1, subtype_effect, *per_gene)
     covariates = np.column_stack([sections["age"] / 8, pd.get_dummies(sections["slide"], dtype=float)])
     by_covariate = some(0.1, covariate_effect, covariates.shape[1], *per_triplet)
-    slope_sd = slope_variation * rng.lognormal(-0.3, 0.55, per_triplet)
+    slope_sd = slope_variation * rng.lognormal(-0.7, 0.83, per_triplet)
     field_sd = (spatial_field * rng.lognormal(-0.5, 0.5, (2, n_genes))).astype(np.float32)
     programmes = some(0.1, 1.5 * spatial_field, 6, n_genes)
 
