@@ -32,15 +32,16 @@ def analyse(data, niche_arguments=None, **arguments):
     return data
 
 
-def by_triplet(table):
-    return table.astype(dict.fromkeys(TRIPLET, str)).set_index(TRIPLET).sort_index()
+def by_triplet(table, rename=None):
+    labels = table[TRIPLET].astype(str).replace(rename or {})
+    return table.drop(columns=TRIPLET).set_axis(pd.MultiIndex.from_frame(labels)).sort_index()
 
 
 def assert_same_results(data, expected, tolerance=1e-3, rename=None):
     """The same triplets, with estimates equal to a share of a standard error, and the same statistics."""
     for test in ("pooled", "condition"):
         found, wanted = (spide.get.results(of, test=test) for of in (data, expected))
-        found, wanted = by_triplet(found), by_triplet(wanted.astype(dict.fromkeys(TRIPLET, str)).replace(rename or {}))
+        found, wanted = by_triplet(found), by_triplet(wanted, rename)
         pd.testing.assert_index_equal(found.index, wanted.index)
         assert len(found) > 0
         assert (abs(found["estimate"] - wanted["estimate"]) / wanted["se"]).max() < tolerance

@@ -39,11 +39,23 @@ def group_means(groups: Array, values: Array) -> Array:
     return membership(groups) @ values / np.bincount(groups).clip(1)[:, None]
 
 
+def shares(totals: Array) -> Array:
+    """Each value's share of its row."""
+    return totals / totals.sum(-1, keepdims=True).clip(1e-9)
+
+
 def per_group(groups: Array, values: Array) -> Array:
     """The value of each group, for values that are constant within groups."""
     out = np.zeros(groups.max() + 1, values.dtype)
     out[groups] = values
     return out
+
+
+def permute_within(rng: np.random.Generator, groups: Array) -> Array:
+    """A random permutation of positions within groups."""
+    donor = np.empty(len(groups), int)
+    donor[np.argsort(groups, kind="stable")] = np.lexsort((rng.random(len(groups)), groups))
+    return donor
 
 
 def chunks(n: int, size: int) -> list[slice]:

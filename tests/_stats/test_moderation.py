@@ -6,10 +6,12 @@ from scipy import stats
 
 from spide_scverse._stats.centring import typical
 from spide_scverse._stats.combining import cauchy, inflation
+from spide_scverse._stats.markers import marker_trend
 from spide_scverse._stats.moderation import Triplets, VariancePosterior
+from spide_scverse._stats.weights import fdr_weights
 
 
-def null_triplets(n, df=6.0, spread=0.5, seed=0):
+def null_triplets(n, df=6.0, spread=0.5, seed=0, tail_df=1e12):
     rng = np.random.default_rng(seed)
     model = rng.lognormal(-4, 1, n)
     true, number = model * rng.lognormal(0, spread, n), np.arange(n)
@@ -22,6 +24,7 @@ def null_triplets(n, df=6.0, spread=0.5, seed=0):
         niche_type=number % 4,
         mean_count=rng.lognormal(0, 1, n),
         tile_variance=rng.random(n),
+        tail_df=np.full(n, tail_df),
         background=np.ones(n, bool),
     )
     return rng.normal(0, np.sqrt(true)), triplets
@@ -55,9 +58,9 @@ def test_few_triplets_get_the_t_test():
     np.testing.assert_allclose(half_width, stats.t.ppf(0.975, 6) * error, rtol=1e-4)
 
 
-@given(n=st.integers(1, 3000), df=st.floats(2, 80), alpha=st.floats(0.002, 0.2))
-def test_intervals_invert_the_pvalues(n, df, alpha):
-    posterior = VariancePosterior.learn(null_triplets(n, df)[1])
+@given(n=st.integers(1, 3000), df=st.floats(2, 80), alpha=st.floats(0.002, 0.2), tail_df=st.floats(10, 1e4))
+def test_intervals_invert_the_pvalues(n, df, alpha, tail_df):
+    posterior = VariancePosterior.learn(null_triplets(n, df, tail_df=tail_df)[1])
     np.testing.assert_allclose(posterior.pvalue(posterior.errors(np.full(n, alpha))[1]), alpha, rtol=1e-3)
 
 
@@ -65,6 +68,21 @@ def test_intervals_invert_the_pvalues(n, df, alpha):
 def test_cauchy_matches_its_definition(pvalues):
     expected = stats.cauchy.sf(stats.cauchy.isf(pvalues).mean())
     assert cauchy(np.array([[*pvalues, np.nan]]))[0] == pytest.approx(expected, rel=1e-6)
+
+
+def test_weights_do_not_reward_what_a_noisier_arm_puts_in_both_tests():
+    own, noise = np.random.default_rng(0).standard_normal((2, 200_000))
+    for correlation in (0, 0.3):
+        weights = fdr_weights("condition", own, correlation * own + np.sqrt(1 - correlation**2) * noise)
+        assert weights.mean() == pytest.approx(1) and weights[abs(own) > 2.5].mean() < 1.1
+
+
+def test_the_marker_trend_is_found_despite_true_effects_and_is_nil_by_chance():
+    rng = np.random.default_rng(0)
+    loading, noise = rng.random(300), rng.normal(0, 0.05, 300) + (np.arange(300) < 15)
+    variance = np.full(300, 0.05**2)
+    assert marker_trend(0.5 * loading + noise, variance, loading) == pytest.approx(0.5, rel=0.1)
+    assert marker_trend(noise, variance, loading) == 0
 
 
 def test_cauchy_in_the_corners():

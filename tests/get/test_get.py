@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,17 +17,14 @@ def two_bandwidths(cohort):
 
 def test_the_columns_agree_with_each_other(clean):
     table = spide.get.results(clean)
-    assert (
-        table.columns.tolist()
-        == (
-            "gene index_type niche_type contrast sigma estimate se ci_low ci_high estimate_per_sd log2fc stat df pvalue "
-            "qvalue n_samples detected slope_reference slope_other n_reference n_other niche_shift marker_ratio "
-            "leak_source leak_suspect"
-        ).split()
+    assert " ".join(table.columns) == (
+        "gene index_type niche_type contrast sigma estimate se ci_low ci_high estimate_per_sd log2fc stat df pvalue "
+        "qvalue weight n_bandwidths n_samples detected mean_count slope_reference slope_other n_reference n_other "
+        "niche_shift marker_ratio leak_source leak_suspect"
     )
     assert table["pvalue"].is_monotonic_increasing
     np.testing.assert_allclose(2 * stats.norm.sf(abs(table["stat"])), table["pvalue"])
-    np.testing.assert_allclose(table["qvalue"], multipletests(table["pvalue"], method="fdr_bh")[1])
+    np.testing.assert_allclose(table["qvalue"], multipletests(table["pvalue"] / table["weight"], method="fdr_bh")[1])
     np.testing.assert_allclose(table["slope_other"] - table["slope_reference"], table["estimate"])
     assert (np.sign(table["stat"]) == np.sign(table["estimate"])).all()
     assert ((table["ci_low"] * table["ci_high"] > 0) == (table["pvalue"] < 0.05)).all()
@@ -77,6 +76,8 @@ def test_bandwidths_are_combined_and_the_best_is_shown(two_bandwidths, clean):
     )
     assert (combined["sigma"] == pvalues.idxmax(axis=1).map({30: 60, 60: 30})).all()
     assert ((combined["ci_low"] * combined["ci_high"] > 0) == (pvalues.min(axis=1) < 0.025)).all()
+    agrees = pd.DataFrame({sigma: table["estimate"] * combined["estimate"] > 0 for sigma, table in each.items()})
+    assert (combined["n_bandwidths"] == ((pvalues < 0.05) & agrees.loc[pvalues.index]).sum(axis=1)).all()
     with pytest.raises(ValueError, match="30, 60"):
         spide.get.niches(two_bandwidths)
 
@@ -99,7 +100,7 @@ def test_without_a_condition_the_pooled_test_is_the_default(adata, clean):
 
 
 def test_each_patients_slope_matches_the_truth():
-    adata = analyse(simulate(n_cells=1500, n_genes=100, leakage=0.05))
+    adata = analyse(simulate(n_cells=1500, n_genes=100, leakage=0.05, one_sided=0))
     errors = []
     for (gene, index, niche, _), row in planted(adata).iterrows():
         slopes = spide.get.slopes(adata, gene=gene, index=index, niche=niche)
@@ -107,6 +108,35 @@ def test_each_patients_slope_matches_the_truth():
         errors += list((slopes["slope"] - truth) / slopes["se"])
         assert row["slope_reference"] == pytest.approx(-row["truth"] / 2, abs=3 * row["se"])
     assert len(errors) == 32 and 0.6 < np.sqrt(np.mean(np.square(errors))) < 1.5
+
+
+def test_the_estimate_without_a_patient_shows_who_carries_a_call(adata):
+    niche = np.log1p(spide.get.niches(analyse(adata))["type_1"]).to_numpy()
+    odd, dense = adata.obs.eval("patient == 'P05' and cell_type == 'type_0'").to_numpy(), adata.X.toarray()
+    dense[odd, 0] = np.random.default_rng(0).poisson(3 * np.exp(2.5 * (niche[odd] - niche[odd].mean())))
+    adata.X, triplet = dense, ("gene_0", "type_0", "type_1", "treated - control")
+    slopes = spide.get.slopes(analyse(adata), gene="gene_0", index="type_0", niche="type_1").set_index("sample")
+    refitted = by_triplet(spide.get.results(analyse(adata[adata.obs["patient"] != "P05"].copy()))).loc[triplet]
+    assert slopes["estimate_without"]["P05"] == pytest.approx(refitted["estimate"], abs=0.5 * refitted["se"])
+    assert slopes["estimate_without"].drop("P05").min() > refitted["estimate"] + refitted["se"]
+
+
+def test_weights_find_more_effects_in_one_arm_and_leave_the_pvalues():
+    adata = analyse(simulate(n_genes=400, n_condition=60, effect=0.35, one_sided=1))
+    weighted = planted(adata)
+    assert spide.get.results(adata)["weight"].mean() == pytest.approx(1)
+    spide.tl.test(adata, weighted=False)
+    assert (spide.get.results(adata)["weight"] == 1).all() and planted(adata)["pvalue"].equals(weighted["pvalue"])
+    assert (weighted["qvalue"] <= 0.05).sum() > (planted(adata)["qvalue"] <= 0.05).sum()
+
+
+def test_the_summary_gives_each_arms_leakage():
+    clean, leaky = (simulate(n_genes=100, n_cells=800, leakage=share) for share in (0, 0.2))
+    clean.X = np.where((clean.obs["condition"] == "treated").to_numpy()[:, None], leaky.X.toarray(), clean.X.toarray())
+    control, treated = re.search(
+        r"(\S+) in control, (\S+) in treated", repr(spide.get.summary(analyse(clean)))
+    ).groups()
+    assert float(control) < 0.03 and float(treated) == pytest.approx(0.2, abs=0.06)
 
 
 def test_slopes_use_the_bandwidth_of_the_results(two_bandwidths):

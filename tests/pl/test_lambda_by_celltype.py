@@ -30,6 +30,16 @@ def test_each_point_is_a_lambda_on_its_types_row(adata):
     assert texts(ax.child_axes[0].get_yticklabels()) == [f"8 of 8 patients, {cells[name]:,} cells" for name in names]
 
 
+def test_the_nulls_range_lies_behind_each_point(clean):
+    adata = clean.copy()
+    spide.tl.calibrate(adata, n=3, rng=0, progress=False)
+    (points, ranges), table = spide.pl.lambda_by_celltype(adata).collections, spide.get.lambda_by_celltype(adata)
+    segments = np.array(ranges.get_segments())
+    np.testing.assert_allclose(segments[..., 0], table[["null_low", "null_high"]])
+    np.testing.assert_allclose(segments[:, 0, 1], points.get_offsets()[:, 1])
+    assert ranges.get_zorder() < points.get_zorder() and "block" in ranges.get_label()
+
+
 def test_labels_are_not_mathtext():
     adata = simulate(design="three_groups", n_samples=9)
     adata.obs["cell_type"] = adata.obs["cell_type"].cat.rename_categories({"type_0": r"$\nope$"})

@@ -49,7 +49,7 @@ def test_named_genes_and_niches_choose_only_what_is_reported(adata, clean):
     found = by_triplet(spide.get.results(analyse(adata, genes=["gene_3", "gene_7"], niche="type_1")))
     assert len(found) == 4
     pd.testing.assert_series_equal(found["pvalue"], by_triplet(spide.get.results(clean)).loc[found.index, "pvalue"])
-    np.testing.assert_allclose(found["qvalue"], multipletests(found["pvalue"], method="fdr_bh")[1])
+    np.testing.assert_allclose(found["qvalue"], multipletests(found["pvalue"] / found["weight"], method="fdr_bh")[1])
 
 
 def test_a_named_gene_is_tested_below_the_usual_detection():

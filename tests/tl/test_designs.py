@@ -79,7 +79,7 @@ def test_each_interaction_is_the_contrast_that_it_names():
     share = (rows["estimate"] / rows["truth"]).groupby(rows["contrast"]).mean()
     assert len(share) == 4
     for contrast, found in share.items():
-        assert found == pytest.approx(contrast.startswith("(after - before) in treated"), abs=0.35)
+        assert found == pytest.approx(float(contrast.startswith("(after - before) in treated")), abs=0.35)
 
 
 @pytest.mark.parametrize("argument", [{"within": "subtype"}, {"covariates": "subtype"}])

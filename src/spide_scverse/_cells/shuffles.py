@@ -1,25 +1,20 @@
-"""Null niches. Each function gives, for each cell, the cell whose niches it takes."""
+"""The block null."""
 
 import numpy as np
 from scipy.spatial import KDTree
 
 from spide_scverse._arrays import Array, members
 
-SHIFT_SHARE = (0, 1)
-
 
 def shift_on_torus(rng: np.random.Generator, xy: Array, section: Array) -> Array:
-    """Slide each section's niches around its bounding box, which keeps their smoothness."""
+    """For each cell, the cell whose niches it takes when each section slides around its bounding box.
+
+    Every shift is equally likely. Without the short ones, the shifted niches would oppose the tissue's large-scale
+    anatomy in every section alike, which the pooled test finds.
+    """
     donor = np.arange(len(xy))
     for rows in members(section):
         extent = xy[rows].max(0) + 1e-6
-        shifted = (xy[rows] + extent * rng.uniform(*SHIFT_SHARE, 2)) % extent
+        shifted = (xy[rows] + extent * rng.random(2)) % extent
         donor[rows] = rows[KDTree(xy[rows], balanced_tree=False).query(shifted)[1]]
-    return donor
-
-
-def permute_within(rng: np.random.Generator, groups: Array) -> Array:
-    """Permute positions within groups."""
-    donor = np.empty(len(groups), int)
-    donor[np.argsort(groups, kind="stable")] = np.lexsort((rng.random(len(groups)), groups))
     return donor

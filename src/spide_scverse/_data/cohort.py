@@ -1,21 +1,24 @@
 """From a table with niches to the checked arrays that the scheduler takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from anndata import AnnData
 
-from spide_scverse._arrays import Array
+from spide_scverse._arrays import Array, group_codes, per_group
 from spide_scverse._data import limits
 from spide_scverse._data.checks.counts import check_gene_names, checked_counts
 from spide_scverse._data.checks.design import check_one_patient_per_section
 from spide_scverse._data.counts import is_gene
-from spide_scverse._data.current import current_niches, density, labels_fingerprint
+from spide_scverse._data.current import counts_fingerprint, current_fit, current_niches, density, labels_fingerprint
 from spide_scverse._data.design import read_design
 from spide_scverse._data.messages import require_known
+from spide_scverse._data.table import labels
 from spide_scverse._data.tissue import read_labels
 from spide_scverse._data.variables import read_variables
 from spide_scverse._fit.cohort import Cohort, Settings
+from spide_scverse._fit.plan import Plan, make_plan
 from spide_scverse._fit.record import Exclusion
 
 
@@ -78,3 +81,24 @@ def read_cohort(adata: AnnData, key: str, settings: Settings) -> Reading:
         *(Exclusion("gene", "a control probe", genes[gene]) for gene in np.flatnonzero(~real)),
     ]
     return Reading(cohort, position, exclusions, design.notes, labels_fingerprint(variables, position))
+
+
+def read_again(adata: AnnData, key: str, layer: str | None, **only: Any) -> tuple[Cohort, Plan, Settings]:
+    """What the stored fit was made from, narrowed to some settings. Refuses cells or counts that have changed."""
+    info = current_fit(adata, key)
+    settings = replace(info.settings, layer=layer or info.settings.layer, **only)
+    reading = read_cohort(adata, key, settings)
+    plan = make_plan(reading.cohort, settings)
+    if counts_fingerprint(plan.library, reading.position) != info.counts_fingerprint:
+        raise ValueError("The counts or genes have changed since the fit. Name the counts with `layer=`, or refit.")
+    return reading.cohort, plan, settings
+
+
+def unit_strata(adata: AnnData, name: str | None, cohort: Cohort) -> Array:
+    """A code per unit for a column with one value per patient. Patients without a value form a stratum."""
+    used, patient = cohort.unit >= 0, cohort.study.patient
+    codes = np.zeros(used.sum(), int) if name is None else labels(adata, name, "strata").codes[used].astype(int) + 1
+    of_patient = per_group(patient[cohort.unit[used]], codes)
+    if (of_patient[patient[cohort.unit[used]]] != codes).any():
+        raise ValueError(f"strata={name!r} varies within a patient. Name a column with one value per patient.")
+    return group_codes(of_patient[patient])

@@ -20,7 +20,7 @@ from spide_scverse._fit.cohort import Settings
 from spide_scverse._fit.record import Exclusion, Fit
 
 FORMAT_VERSION = 1
-STEPS = ("niches", "fit", "test")
+STEPS = ("niches", "fit", "test", "calibrate")
 Record = TypeVar("Record", bound=Any)
 
 
@@ -56,8 +56,17 @@ class FitInfo:
 @dataclass(frozen=True)
 class Results:
     min_samples: int
+    weighted: bool
     triplets: dict[str, pd.DataFrame]  # per test
     inflation: dict[str, pd.DataFrame]  # per test
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """One test under one null."""
+
+    table: pd.DataFrame
+    empirical_fdp: Array  # per row of the test's triplets
 
 
 def niche_key(key: str, sigma: float) -> str:
@@ -92,6 +101,10 @@ def write_results(adata: AnnData, key: str, results: Results) -> None:
     _write(adata, key, "test", _flatten(results))
 
 
+def write_calibrations(adata: AnnData, key: str, calibrations: dict[str, Calibration]) -> None:
+    _write(adata, key, "calibrate", {test: _flatten(calibration) for test, calibration in calibrations.items()})
+
+
 def read_niche_info(adata: AnnData, key: str) -> NicheInfo:
     return NicheInfo(**json.loads(_read(adata, key, "niches")["info"]))
 
@@ -108,6 +121,11 @@ def read_fit(adata: AnnData, key: str) -> Fit:
 
 def read_results(adata: AnnData, key: str) -> Results:
     return _restore(Results, _read(adata, key, "test"))
+
+
+def read_calibrations(adata: AnnData, key: str) -> dict[str, Calibration]:
+    """By test, for those that have one."""
+    return {test: _restore(Calibration, entry) for test, entry in adata.uns[key].get("calibrate", {}).items()}
 
 
 def is_tested(adata: AnnData, key: str) -> bool:
@@ -147,8 +165,8 @@ def _json(info: Any) -> str:
 
 
 def _flatten(record: Any) -> dict[str, Any]:
-    values = vars(record).items()
-    return {name: _flatten(value) if is_dataclass(value) else value for name, value in values}
+    values = {field.name: getattr(record, field.name) for field in fields(record)}
+    return {name: _flatten(value) if is_dataclass(value) else value for name, value in values.items()}
 
 
 def _restore(kind: type[Record], entry: Mapping[str, Any]) -> Record:

@@ -12,6 +12,7 @@ from spide_scverse._fit.index_cells import IndexCells
 from spide_scverse._fit.plan import IndexPlan, Plan
 from spide_scverse._fit.record import Fit, GeneFits, IndexFits, Status
 from spide_scverse._stats.centring import typical
+from spide_scverse._stats.markers import marker_trend
 from spide_scverse._stats.study import Study, condition_regression
 
 
@@ -44,6 +45,8 @@ def gather(cohort: Cohort, plan: Plan, settings: Settings, results: list[IndexRe
         index=index,
         centre=np.empty(0),
         reference_centre=np.empty(0),
+        marker_trend=np.empty(0),
+        leakage=settings.leakage,
     )
     return _centred(fit)
 
@@ -99,6 +102,7 @@ def _index_fit(cohort: Cohort, cells: IndexCells, result: IndexResult) -> IndexF
         reach_slopes=np.stack([cells.reach_slopes(bandwidth) for bandwidth in bandwidths]),
         niche_sd=sd,
         niche_range=np.stack([np.ptp(np.quantile(niches.columns, (0.1, 0.9), 0), 0) for niches in cells.niches]),
+        niche_kurtosis=np.stack([np.square(niches.columns**2).mean(0, float) for niches in cells.niches]),
         slope_variance=result.slope_variance,
         niche_shift=np.array([np.zeros_like(sd), *shift]) / np.where(sd > 0, sd, np.inf),
         n_samples=patients(reference | other | ~other.any(1, keepdims=True)),
@@ -111,6 +115,7 @@ def _centred(fit: Fit) -> Fit:
     genes = fit.genes
     centre = np.zeros(fit.index.n_samples.shape)
     reference_centre = np.zeros_like(centre[:, 1:])
+    trend = np.zeros(centre.shape[1:3])
     background = members(np.where(genes.background, genes.index, -1))
     for contrast, bandwidth in np.ndindex(centre.shape[1:3]):
         at = (slice(None), contrast, bandwidth)
@@ -122,4 +127,9 @@ def _centred(fit: Fit) -> Fit:
             if len(rows) and contrast:
                 slopes = genes.reference_slope[rows, contrast - 1, bandwidth]
                 reference_centre[index, contrast - 1, bandwidth] = typical(slopes, variance[rows] / 2)
-    return replace(fit, centre=centre, reference_centre=reference_centre)
+        estimate, loading = genes.estimate[at] - centre[at][genes.index], fit.marker_loading(bandwidth)
+        known = np.isfinite(variance) & genes.background[:, None] & (loading > 0)
+        trend[contrast, bandwidth] = marker_trend(estimate[known], variance[known], loading[known])
+    # Either arm may leak more, but leakage only ever adds counts.
+    trend[0] = trend[0].clip(0)
+    return replace(fit, centre=centre, reference_centre=reference_centre, marker_trend=trend)

@@ -1,6 +1,6 @@
 """The cells of one index type, in the order and with the columns that the solver takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -20,6 +20,11 @@ class Niches:
     columns: Array  # (cells, niches): centred within strata, in SD
     sd: Array  # (niches,): 0 for a niche that does not vary
     level: Array  # (units, niches): the mean before centring
+
+    @classmethod
+    def of(cls, sigma: float, density: Array, stratum: Array, unit: Array) -> Self:
+        logs = np.log1p(density, dtype=float)
+        return cls(sigma, *_standardise(_centred(stratum, logs), MIN_NICHE_SD), group_means(unit, logs))
 
 
 @dataclass(frozen=True)
@@ -42,19 +47,21 @@ class IndexCells:
         rows = rows[np.lexsort((depth[rows], *cohort.xy[rows].T, cohort.stratum[rows]))]
         cell_type = int(cohort.cell_type[rows[0]])
         stratum, unit = group_codes(cohort.stratum[rows]), group_codes(cohort.unit[rows])
-
-        def centred(values: Array) -> Array:
-            return values - group_means(stratum, values)[stratum]
-
-        covariates, covariate_sd = _standardise(centred(cohort.covariates[rows]), 1e-9)
-        nuisance = np.column_stack([centred(np.log(depth[rows, None])), covariates[:, covariate_sd > 0]])
-        niches = []
-        for sigma, density in zip(sigmas, cohort.densities, strict=True):
-            logs = np.log1p(density[rows], dtype=float)
-            niches.append(Niches(sigma, *_standardise(centred(logs), MIN_NICHE_SD), group_means(unit, logs)))
+        covariates, covariate_sd = _standardise(_centred(stratum, cohort.covariates[rows]), 1e-9)
+        nuisance = np.column_stack([_centred(stratum, np.log(depth[rows, None])), covariates[:, covariate_sd > 0]])
+        niches = [
+            Niches.of(sigma, values[rows], stratum, unit)
+            for sigma, values in zip(sigmas, cohort.densities, strict=True)
+        ]
         from_others = reach[rows] * (np.arange(reach.shape[1]) != cell_type)
         units = per_group(unit, cohort.unit[rows])
         return cls(cell_type, rows, stratum, unit, units, cohort.xy[rows], nuisance, from_others, niches)
+
+    def with_niches_of(self, cohort: Cohort, donor: Array) -> Self:
+        """The same cells, each with the niches of its donor."""
+        pairs = zip(self.niches, cohort.densities, strict=True)
+        niches = [Niches.of(old.sigma, values[donor[self.rows]], self.stratum, self.unit) for old, values in pairs]
+        return replace(self, niches=niches)
 
     def columns(self, bandwidth: int) -> Array:
         return np.column_stack([self.nuisance, self.niches[bandwidth].columns])
@@ -74,6 +81,10 @@ class IndexCells:
         columns -= (group_means(self.stratum, columns * depth) / group_means(self.stratum, depth))[self.stratum]
         information = columns.T @ (columns * depth) + np.eye(columns.shape[1])
         return np.linalg.solve(information, columns.T @ self.reach)[self.nuisance.shape[1] :].T
+
+
+def _centred(stratum: Array, values: Array) -> Array:
+    return values - group_means(stratum, values)[stratum]
 
 
 def _standardise(centred: Array, min_sd: float) -> tuple[Array, Array]:

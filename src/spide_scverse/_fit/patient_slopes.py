@@ -1,43 +1,71 @@
-"""Each patient's own slope for one triplet, recomputed from the counts."""
+"""Each patient's own slope for one triplet, and the estimate without them, recomputed from the counts."""
+
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
-from spide_scverse._fit.blocks import fit_cells
+from spide_scverse._cells.evidence import Evidence
+from spide_scverse._fit.blocks import fit_cells, unit_designs
 from spide_scverse._fit.cohort import Cohort, Resources, Settings
 from spide_scverse._fit.plan import Plan
 from spide_scverse._fit.record import Fit
 from spide_scverse._fit.scheduler import Task, make_context, read_genes
-from spide_scverse._stats.across import mean_slopes, weigh
+from spide_scverse._stats.across import UnitDesign, Weighted, across_patients, mean_slopes, weigh
+
+MIN_PRECISION = 1e-2
 
 
-def patient_slopes(
-    cohort: Cohort, plan: Plan, settings: Settings, fit: Fit, index: int, gene: int, niche: int, bandwidth: int
-) -> pd.DataFrame:
+class Triplet(NamedTuple):
+    """Positions in a `Fit`."""
+
+    row: int
+    niche: int
+    contrast: int
+    bandwidth: int
+
+
+def patient_slopes(cohort: Cohort, plan: Plan, settings: Settings, fit: Fit, triplet: Triplet) -> pd.DataFrame:
     """A row per fitted unit, where `plan` and `settings` hold this index type and bandwidth alone."""
-    context = make_context(cohort, plan.index[0], settings, Resources())
-    units = context.cells.units
+    row, niche, contrast, bandwidth = triplet
+    index, context = fit.genes.index[row], make_context(cohort, plan.index[0], settings, Resources())
+    units, gene = context.cells.units, cohort.genes.index(fit.gene_names[fit.genes.gene[row]])
     (genes,) = read_genes(cohort, plan, [Task(0, np.array([gene]))])
     evidence = next(fit_cells(context, genes, fit.index.leak_rate[index, units])).evidence
     variance = torch.tensor(fit.index.slope_variance[index, bandwidth])
-    mean = mean_slopes(weigh(evidence.information, evidence.weighted_slopes, variance))[0]
+    weighted = weigh(evidence.information, evidence.weighted_slopes, variance)
+    slope, error = _own_slopes(evidence, variance, mean_slopes(weighted)[0], niche)
+    without = _without_each(weighted, unit_designs(context, 0)[contrast])[:, niche]
 
-    # The unit's slopes on the other niches vary around their means; the slope on this niche is its own.
-    variance[niche] = 0
-    own = weigh(evidence.information, evidence.weighted_slopes, variance)
-    precision = own.precision[0, :, niche, niche]
-    precision = torch.where(precision > 1e-2, precision, torch.nan)
-    slope = mean[niche] + (own.slopes[0, :, niche] - own.precision[0, :, niche] @ mean) / precision
-
-    centre = fit.centre[index, :, bandwidth, niche]
+    typical = np.array([fit.typical(number, bandwidth)[row, niche] for number in range(len(fit.contrasts))])
     condition = np.reshape([c.design[units, -1] for c in cohort.study.contrasts], (-1, len(units))).T
-    typical = centre[0] + (condition - condition.mean(0)) @ centre[1:]
     sd = fit.index.niche_sd[index, bandwidth, niche] or np.nan
     return fit.units.iloc[units].assign(
         sigma=fit.sigmas[bandwidth],
-        slope=(slope.numpy() - typical) / sd,
-        se=precision.rsqrt().numpy() / sd,
+        slope=(slope.numpy() - typical[0] - (condition - condition.mean(0)) @ typical[1:]) / sd,
+        se=error.numpy() / sd,
         n_cells=fit.index.n_cells[index, units],
         mean_niche=context.cells.niches[0].level[:, niche],
+        contrast=fit.contrasts["contrast"].iloc[contrast],
+        estimate_without=(without.numpy() - typical[contrast]) / sd / fit.contrasts["scale"].iloc[contrast],
     )
+
+
+def _own_slopes(evidence: Evidence, variance: Tensor, mean: Tensor, niche: int) -> tuple[Tensor, Tensor]:
+    """Each unit's slope on one niche and its error, while its slopes on the others vary around their means."""
+    own = weigh(evidence.information, evidence.weighted_slopes, variance * (torch.arange(len(variance)) != niche))
+    precision = own.precision[0, :, niche, niche]
+    precision = torch.where(precision > MIN_PRECISION, precision, torch.nan)
+    return mean[niche] + (own.slopes[0, :, niche] - own.precision[0, :, niche] @ mean) / precision, precision.rsqrt()
+
+
+def _without_each(weighted: Weighted, design: UnitDesign) -> Tensor:
+    """The estimates (units, niches) without each unit's patient."""
+    estimates = []
+    for patient in design.patient.unique():
+        kept = (design.patient != patient)[:, None]
+        without = Weighted(weighted.precision * kept[..., None], weighted.slopes * kept)
+        estimates.append(across_patients(without, design).estimate[0])
+    return torch.stack(estimates)[design.patient]

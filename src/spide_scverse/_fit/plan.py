@@ -5,7 +5,7 @@ from zlib import crc32
 
 import numpy as np
 
-from spide_scverse._arrays import Array, members
+from spide_scverse._arrays import Array, members, shares
 from spide_scverse._cells.contact import reach
 from spide_scverse._cells.survey import depths_and_detection, libraries_and_totals
 from spide_scverse._fit.cohort import Cohort, Settings
@@ -62,13 +62,17 @@ def make_plan(cohort: Cohort, settings: Settings) -> Plan:
     contact = reach(cohort.xy, np.where(group >= 0, cohort.section, -1), cohort.cell_type, library, n_types)
     gene_totals = totals.sum(1)
     # One typical cell of each type is added to every unit, which gives a profile where the unit has none.
-    profile = _shares(totals + (gene_totals / with_counts.sum(1, keepdims=True).clip(1))[:, None]).swapaxes(0, 1)
+    profile = (
+        shares(totals + (gene_totals / with_counts.sum(1, keepdims=True).clip(1))[:, None])
+        .swapaxes(0, 1)
+        .astype(np.float32)
+    )
 
     plans = []
     for k, rows in enumerate(members(index_type)):
         if len(rows):
             cells = IndexCells.of(cohort, rows, depth, contact, settings.sigmas)
-            leaked = cells.reach.mean(0) @ _shares(gene_totals)
+            leaked = cells.reach.mean(0) @ shares(gene_totals)
             plan = _choose_genes(cohort, settings, cells, mean_count[k], detected[k] * cohort.is_gene, leaked)
             if len(plan.reported):
                 plans.append(plan)
@@ -76,10 +80,6 @@ def make_plan(cohort: Cohort, settings: Settings) -> Plan:
                 reason = "no gene asked for is detected in enough cells"
                 exclusions.append(Exclusion("index type", reason, cohort.types[k], cohort.types[k], len(rows)))
     return Plan(plans, library, type_cells, gene_totals, profile, exclusions)
-
-
-def _shares(totals: Array) -> Array:
-    return np.divide(totals, totals.sum(-1, keepdims=True).clip(1e-9), dtype=np.float32)
 
 
 def _fitted_units(cohort: Cohort, settings: Settings, type_cells: Array) -> tuple[Array, list[Exclusion]]:

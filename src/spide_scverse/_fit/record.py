@@ -5,12 +5,14 @@ Slopes are per within-section SD of the log1p niche. Contrast 0 is the pooled te
 
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from spide_scverse._arrays import Array
+from spide_scverse._arrays import Array, membership, shares
+from spide_scverse._stats.markers import exposure
 
 MIN_DF = 2
 MAX_MODEL_VARIANCE = 100
@@ -70,6 +72,7 @@ class IndexFits:
     reach_slopes: Array  # (index, bandwidths, types, niches): how the transcripts within reach follow each niche
     niche_sd: Array  # (index, bandwidths, niches): 0 for a niche that does not vary
     niche_range: Array  # (index, bandwidths, niches): from the 10th to the 90th percentile, in SD
+    niche_kurtosis: Array  # (index, bandwidths, niches)
     slope_variance: Array  # (index, bandwidths, niches)
     niche_shift: Array  # (index, contrasts, bandwidths, niches)
     n_samples: Array  # (index, contrasts, bandwidths, niches): patients in whom the niche varies
@@ -95,6 +98,11 @@ class Fit:
     centre: Array  # (index, contrasts, bandwidths, niches): the typical gene's estimate
     reference_centre: Array  # (index, contrasts - 1, bandwidths, niches)
 
+    marker_trend: (
+        Array  # (contrasts, bandwidths): the slope per unit of log1p niche that leakage leaves in a pure marker
+    )
+    leakage: bool  # whether that trend is removed
+
     @property
     def index_names(self) -> list[str]:
         return [self.type_names[k] for k in self.index.cell_type]
@@ -103,6 +111,24 @@ class Fit:
         """How many patients each row of a mask (rows, units) holds."""
         sample = self.units["sample"].cat.codes.to_numpy()
         return np.array([len(set(sample[row])) for row in units], int)
+
+    @cached_property
+    def marker_ratio(self) -> Array:
+        """The gene's share of counts in the niche type over that in the index type (rows, niches)."""
+        in_niche = shares(membership(self.niche_of_type) @ self.gene_totals)[:, self.genes.gene]
+        return (in_niche / shares(self.gene_totals)[self.index.cell_type[self.genes.index], self.genes.gene]).T
+
+    def marker_loading(self, bandwidth: int) -> Array:
+        """The slopes (rows, niches) that a marker trend of 1 gives."""
+        return exposure(self.marker_ratio) * self.index.niche_sd[self.genes.index, bandwidth]
+
+    def leftover(self, contrast: int, bandwidth: int) -> Array:
+        """The marker trend that is removed from each triplet (rows, niches)."""
+        return self.leakage * self.marker_trend[contrast, bandwidth] * self.marker_loading(bandwidth)
+
+    def typical(self, contrast: int, bandwidth: int) -> Array:
+        """The estimate of a gene that does not respond (rows, niches)."""
+        return self.centre[self.genes.index, contrast, bandwidth] + self.leftover(contrast, bandwidth)
 
     def status(self, contrast: int, bandwidth: int) -> Array:
         """The `Status` of each triplet (rows, niches)."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 from scipy import special
+from scipy.stats import false_discovery_control
 
 from spide_scverse._arrays import Array
 
@@ -25,3 +26,8 @@ def signed_statistic(pvalue: Array, estimate: Array) -> Array:
 def inflation(pvalues: Array) -> float:
     """λ, the median squared statistic over its value under the null."""
     return float(np.median(special.ndtri(pvalues / 2) ** 2) / MEDIAN_CHI_SQUARED) if len(pvalues) else np.nan
+
+
+def empirical_fdp(pvalues: Array, null: Array) -> Array:
+    """Benjamini-Hochberg on each p-value's rank among null p-values, so never below what those can resolve."""
+    return false_discovery_control((1 + np.searchsorted(np.sort(null), pvalues, "right")) / (1 + len(null)))

@@ -39,6 +39,7 @@ class Triplets:
     niche_type: Array
     mean_count: Array
     tile_variance: Array
+    tail_df: Array  # of the t distribution with the kurtosis that the cells give the estimate
     background: Array  # whether the triplet stands for the panel at large, and so may shape the prior
 
 
@@ -49,6 +50,7 @@ class VariancePosterior:
     scale: Array  # (triplets,)
     sandwich_variance: Array  # (triplets,)
     df: Array  # (triplets,)
+    tail_df: Array  # (triplets,)
     stratum: Array  # (triplets,), fractional: the prior is interpolated between strata
     priors: Array  # (strata, grid)
     trust: float  # the weight of the mixture against the t-test
@@ -66,24 +68,31 @@ class VariancePosterior:
             stratum = np.interp(size, knots, np.arange(n_strata))
             ratio = (triplets.sandwich_variance / scale)[learned]
             priors = _priors(ratio, triplets.df[learned], _share_in_strata(stratum[learned], n_strata))
-        return cls(scale, triplets.sandwich_variance, triplets.df, stratum, priors, trust)
+        return cls(scale, triplets.sandwich_variance, triplets.df, triplets.tail_df, stratum, priors, trust)
 
     def __getitem__(self, rows: Array | slice) -> Self:
-        per_triplet = self.scale[rows], self.sandwich_variance[rows], self.df[rows], self.stratum[rows]
+        per_triplet = (
+            self.scale[rows],
+            self.sandwich_variance[rows],
+            self.df[rows],
+            self.tail_df[rows],
+            self.stratum[rows],
+        )
         return type(self)(*per_triplet, self.priors, self.trust)
 
     def pvalue(self, estimate: Array) -> Array:
+        """Each estimate is first drawn in from its t tail to the normal one."""
         out = np.empty(len(estimate))
         for rows, part, weights in self._chunks():
-            out[rows] = part._tail(weights, np.abs(estimate[rows]))[0]
+            spread = part.tail_df * part._variance(weights)
+            out[rows] = part._tail(weights, np.sqrt(spread * np.log1p(estimate[rows] ** 2 / spread)))[0]
         return out.clip(MIN_PVALUE, 1)
 
     def errors(self, alpha: Array) -> tuple[Array, Array]:
         """Standard errors, and the half-widths of intervals: the estimates whose p-values would be `alpha`."""
         error, half_width = np.empty(len(alpha)), np.empty(len(alpha))
         for rows, part, weights in self._chunks():
-            moderated = part.scale * (weights.numpy() @ GRID)
-            error[rows] = np.sqrt(self.trust * moderated + (1 - self.trust) * part.sandwich_variance)
+            error[rows] = np.sqrt(part._variance(weights))
             width = -special.ndtri(alpha[rows] / 2) * error[rows]
             for _ in range(30):
                 tail, density = part._tail(weights, width, with_density=True)
@@ -91,7 +100,8 @@ class VariancePosterior:
                 width = width * np.exp(step)
                 if np.abs(step).max() < 3e-3:
                     break
-            half_width[rows] = width
+            spread = part.tail_df * error[rows] ** 2
+            half_width[rows] = np.sqrt(spread * np.expm1(np.minimum(width**2 / spread, 100)))
         return error, half_width
 
     def _chunks(self) -> Iterator[tuple[slice, Self, Tensor]]:
@@ -100,6 +110,9 @@ class VariancePosterior:
             weights = _likelihood(part.sandwich_variance / part.scale, part.df)
             weights *= torch.from_numpy(_share_in_strata(part.stratum, len(self.priors)) @ self.priors)
             yield rows, part, weights.div_(weights.sum(1, keepdim=True))
+
+    def _variance(self, weights: Tensor) -> Array:
+        return self.trust * self.scale * (weights.numpy() @ GRID) + (1 - self.trust) * self.sandwich_variance
 
     def _tail(self, weights: Tensor, size: Array, with_density: bool = False) -> tuple[Array, Array]:
         """The null probability of an estimate beyond ±size and, if asked for, the density of its absolute value."""

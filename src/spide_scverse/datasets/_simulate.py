@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import get_args
 
 import numpy as np
@@ -27,6 +27,7 @@ def simulate(
     sigma: float = 30,
     n_pooled: int = 20,
     n_condition: int = 20,
+    triplets: pd.DataFrame | None = None,
     effect: float | Sequence[float] = 0.3,
     one_sided: float = 0.5,
     mean_count: float = 0.6,
@@ -54,6 +55,9 @@ def simulate(
         The bandwidth at which genes respond, in µm.
     n_pooled, n_condition
         Triplets with the same slope in all patients, and with a slope that depends on each contrast.
+    triplets
+        In place of those random triplets: a `gene`, `index_type` and `niche_type` per row, to get both kinds of effect,
+        upwards. Genes are named `gene_0`, `gene_1`, ..., and types `type_0`, `type_1`, ....
     effect
         Their size or sizes, as a log fold change per within-section SD of the log1p niche. Signs are random.
     one_sided
@@ -124,7 +128,12 @@ def simulate(
         return rng.normal(0, size, shape) * (rng.random(shape) < share)
 
     per_gene, per_triplet = (n_types, n_genes), (n_types, n_types, n_genes)
-    planted = _plant(rng, [n_pooled] + [n_condition] * len(contrasts), np.ravel(effect), n_types, n_genes)
+    names, genes = np.array([f"type_{k}" for k in range(n_types)]), np.array([f"gene_{g}" for g in range(n_genes)])
+    if triplets is None:
+        planted = _plant(rng, [n_pooled] + [n_condition] * len(contrasts), np.ravel(effect), n_types, n_genes)
+    else:
+        planted = np.zeros((1 + len(contrasts), *per_triplet))
+        planted[:, *_locate(triplets, names, genes)] = rng.choice(np.ravel(effect), len(triplets))
     mean_dose = [values.mean() for values in contrasts.values()]
     planted[0] += np.tensordot(mean_dose, planted[1:], 1) * (rng.random(per_triplet) < one_sided)
     base = np.log(mean_count) + rng.normal(0, 1, n_genes) + rng.normal(0, 0.5, per_gene)
@@ -159,7 +168,6 @@ def simulate(
         mean = np.exp(log_mean.clip(max=9)) * rng.gamma(1 / dispersion, dispersion, log_mean.shape)
         blocks.append(sparse.csr_matrix(rng.poisson(_leak(xy, mean, leakage) if leakage else mean).astype(np.int32)))
 
-    names, genes = np.array([f"type_{k}" for k in range(n_types)]), np.array([f"gene_{g}" for g in range(n_genes)])
     obs = sections.iloc[section].assign(
         cell_type=pd.Categorical.from_codes(cell_type, pd.Index(names)).remove_unused_categories(),
         area=100 + 15 * area,
@@ -188,6 +196,12 @@ def _plant(rng: np.random.Generator, numbers: list[int], sizes: Array, n_types: 
     effects = rng.choice(sizes, len(triplets)) * rng.choice([-1, 1], len(triplets))
     planted.reshape(len(numbers), -1)[np.repeat(np.arange(len(numbers)), numbers), triplets] = effects
     return planted
+
+
+def _locate(triplets: pd.DataFrame, types: Array, genes: Array) -> Iterator[Array]:
+    for column, names in {"index_type": types, "niche_type": types, "gene": genes}.items():
+        require_known(triplets[column], names, "triplets", f"the simulated names for {column!r}")
+        yield pd.Index(names).get_indexer(triplets[column])
 
 
 def _leak(xy: Array, mean: Array, share: float) -> Array:

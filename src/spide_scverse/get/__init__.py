@@ -1,5 +1,6 @@
 """Results as DataFrames."""
 
+from spide_scverse.get._calibration import calibration
 from spide_scverse.get._excluded import excluded
 from spide_scverse.get._lambda_by_celltype import lambda_by_celltype
 from spide_scverse.get._niches import niches
@@ -7,4 +8,4 @@ from spide_scverse.get._results import results
 from spide_scverse.get._slopes import slopes
 from spide_scverse.get._summary import summary
 
-__all__ = ["excluded", "lambda_by_celltype", "niches", "results", "slopes", "summary"]
+__all__ = ["calibration", "excluded", "lambda_by_celltype", "niches", "results", "slopes", "summary"]

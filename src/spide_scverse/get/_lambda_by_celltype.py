@@ -27,11 +27,18 @@ def lambda_by_celltype(
     Returns
     -------
     From `uns[key]["test"]`: `index_type`, `contrast`, `sigma`, `lambda`, `n_tests`, the type's `n_cells`, the patients
-    with any (`n_samples`), and the patients with enough to contribute (`n_samples_min_cells`).
+    with any (`n_samples`), and the patients with enough to contribute (`n_samples_min_cells`). After
+    `tl.calibrate`, also the `null` and its `null_lambda`, `null_low` and `null_high`.
 
     Examples
     --------
     >>> inflation = spide.get.lambda_by_celltype(adata)
     """
-    tables = store.read_results(resolve_table(data, table_key), key).inflation
-    return tables[choose_test(test, tables)].reset_index(drop=True)
+    adata = resolve_table(data, table_key)
+    tables, calibrations = store.read_results(adata, key).inflation, store.read_calibrations(adata, key)
+    test = choose_test(test, tables)
+    table = tables[test].reset_index(drop=True)
+    if test not in calibrations:
+        return table
+    null = calibrations[test].table.query("by == 'index_type'").set_index(["group", "contrast", "sigma"])
+    return table.join(null[["null", "null_lambda", "null_low", "null_high"]], on=["index_type", "contrast", "sigma"])

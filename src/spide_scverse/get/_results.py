@@ -47,12 +47,16 @@ def results(
     if fdr is not None and not 0 <= fdr <= 1:
         raise ValueError(f"`fdr` is a share between 0 and 1, such as 0.05, not {fdr}.")
     if sigma is None:
-        table = stored.triplets[test]
+        table, calibrations = stored.triplets[test], store.read_calibrations(adata, key)
+        if test in calibrations:
+            table = table.assign(empirical_fdp=calibrations[test].empirical_fdp)
     else:
-        from spide_scverse._fit.tables import tables_of_test
+        from spide_scverse._fit.tables import of_test, triplet_table
+        from spide_scverse._fit.testing import run_tests
 
         fit = store.read_fit(adata, key)
-        table = tables_of_test(fit, test, find_bandwidths(sigma, fit.sigmas), stored.min_samples)[0]
+        tests = run_tests(fit, find_bandwidths(sigma, fit.sigmas), stored.min_samples, stored.weighted)
+        table = triplet_table(fit, of_test(fit, tests, test))
     table = (table if fdr is None else table[table["qvalue"] <= fdr]).reset_index(drop=True)
     labels = table.select_dtypes("category")
     return table.assign(**{str(name): values.cat.remove_unused_categories() for name, values in labels.items()})

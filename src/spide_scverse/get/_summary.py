@@ -48,7 +48,7 @@ def summary(data: Data, *, table_key: str | None = None, key: str = "spide") -> 
     - `n_cells`, `n_samples`, `n_reference`, `n_other`: the cells and patients that contribute, in all and per arm.
     - `imbalanced`: an arm has fewer than 3 patients, or at most half as many as the other.
     - `share_tested`: of the triplets asked for.
-    - `n_calls`: triplets with a q-value of at most 0.05.
+    - `n_calls`, `n_suspect`: triplets with a q-value of at most 0.05, and those of them that leakage could explain.
     - `lambda`: at the bandwidth where it is furthest from 1.
     - `detectable_log2fc`: the `log2fc` that the median triplet would need to be called 4 times in 5.
 
@@ -62,6 +62,11 @@ def summary(data: Data, *, table_key: str | None = None, key: str = "spide") -> 
     rows = [row for contrast in range(len(fit.contrasts)) for row in _rows(fit, results, contrast, n_genes)]
     table = Summary(pd.DataFrame(rows).set_index(["contrast", "index_type"]))
     table.attrs["notes"] = [*_notes(fit, info), *store.read_niche_info(adata, key).notes, *info.notes]
+    for calibration in store.read_calibrations(adata, key).values():
+        table.attrs["notes"] += [
+            f"Under the {row.null} null, {row.runs_with_calls} of {row.n_runs} runs made a call ({row.contrast})."
+            for row in calibration.table.drop_duplicates("contrast").itertuples()
+        ]
     return table
 
 
@@ -93,8 +98,9 @@ def _rows(fit: Fit, results: store.Results, contrast: int, n_genes: int) -> Iter
             "imbalanced": bool(has_arms and (sizes[0] < MIN_ARM or sizes[0] <= MIN_BALANCE * sizes[1])),
             "share_tested": own.sum() / max(n_genes * n_niches, 1),
             "n_calls": (triplets["qvalue"][own] <= FDR).sum(),
+            "n_suspect": (triplets["leak_suspect"] & (triplets["qvalue"] <= FDR))[own].sum(),
             "lambda": max(lambdas, key=lambda value: abs(value - 1), default=np.nan),
-            "detectable_log2fc": detectable[own].median(),
+            "detectable_log2fc": detectable[own].dropna().median(),
         }
 
 
@@ -106,8 +112,13 @@ def _notes(fit: Fit, info: store.FitInfo) -> Iterator[str]:
         f"{f' ({arms})' if fit.contrasts['has_arms'].any() else ''}. "
         f"Bandwidths: {', '.join(f'{sigma:g}' for sigma in fit.sigmas)} µm."
     )
-    rate = np.average(fit.index.leak_rate, weights=fit.index.n_cells)
-    yield f"Leakage rate: {rate:.3f}." if settings.leakage else "Leakage is not modelled."
+    arm = fit.units["condition"] if fit.contrasts["has_arms"].any() else ["all"] * len(fit.units)
+    totals = pd.DataFrame(
+        {"leaked": (fit.index.leak_rate * fit.index.n_cells).sum(0), "cells": fit.index.n_cells.sum(0)}
+    )
+    by_arm = totals.groupby(np.asarray(arm)).sum()
+    rates = ", ".join(f"{rate:.3f} in {level}" for level, rate in (by_arm["leaked"] / by_arm["cells"]).items())
+    yield f"Leakage rate: {rates}." if settings.leakage else "Leakage is not modelled."
     everywhere = [left for left in info.exclusions if left.index_type is None or left.kind == "index type"]
     n_cells = sum(left.n_cells or 0 for left in everywhere if left.kind == "cells")
     parts = [f"{n_cells:,} cells"] if n_cells else []

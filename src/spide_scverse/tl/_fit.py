@@ -103,7 +103,7 @@ def fit(
 
     Returns
     -------
-    None. Reads the counts, the niches and the named columns of `obs`. Writes `uns[key]["fit"]`, and drops earlier tests.
+    None. Reads the counts, the niches and the named columns of `obs`. Writes `uns[key]["fit"]`, and drops its tests.
 
     Examples
     --------

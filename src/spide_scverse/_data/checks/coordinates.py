@@ -28,7 +28,7 @@ def check_positions(positions: Array, sections: dict[str, Array], smallest_sigma
         limits.EXTENT.check(extent[:2].max() / smallest_sigma, f"At sigma={smallest_sigma:g}, section {name!r}")
         if extent[2:].sum() > CELL_DIAMETER_UM:
             raise ValueError(
-                f"The third coordinate varies by {extent[2]:.3g} µm within section {name!r}, which is more than a cell. "
+                f"The third coordinate varies by {extent[2]:.3g} µm within section {name!r}, which is over a cell. "
                 "Niches are two-dimensional: give each plane its own `library_key` label, or drop the third column if "
                 "it is only the tilt of one section."
             )

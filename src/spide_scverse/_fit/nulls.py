@@ -1,0 +1,109 @@
+"""Run the analysis under a shuffle null, and set what it reports beside what was observed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+from tqdm import trange
+
+from spide_scverse._arrays import Array, members, permute_within
+from spide_scverse._cells.shuffles import shift_on_torus
+from spide_scverse._fit.cohort import Cohort, Resources, Settings
+from spide_scverse._fit.plan import Plan
+from spide_scverse._fit.record import Fit
+from spide_scverse._fit.scheduler import run
+from spide_scverse._fit.testing import ContrastTest, run_tests
+from spide_scverse._stats.combining import empirical_fdp
+from spide_scverse._stats.relabelling import relabelled_contrasts
+
+BAND_EDGES = (0.2, 0.5, 2)
+BANDS = ("mean below 0.2", "mean 0.2 to 0.5", "mean 0.5 to 2", "mean above 2")
+TAIL_P = 1e-4
+FDR = 0.05
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """All that it takes to run the analysis again."""
+
+    cohort: Cohort
+    plan: Plan
+    settings: Settings
+    resources: Resources
+    min_samples: int
+    weighted: bool
+
+    def tests(self, fit: Fit) -> list[ContrastTest]:
+        return run_tests(fit, list(range(len(fit.sigmas))), self.min_samples, self.weighted)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What is kept of one contrast in one run."""
+
+    groups: pd.DataFrame  # `by`, `group`, `sigma`, `lambda`, `n_tests`, `n_tail`
+    weighted_pvalues: list[Array]  # per band
+    any_call: bool
+
+
+def niche_null(analysis: Analysis, null: str, n: int, rng: np.random.Generator) -> Iterator[dict[int, Outcome]]:
+    """Each run's outcome by contrast, with the niches shuffled between the cells of each section."""
+    cohort, plan = analysis.cohort, analysis.plan
+    for _ in trange(n, desc=f"{null} null", disable=not analysis.resources.progress, leave=False):
+        if null == "block":
+            donor = shift_on_torus(rng, cohort.xy, cohort.section)
+        else:
+            donor = permute_within(rng, cohort.section * len(cohort.types) + cohort.cell_type)
+        index = [replace(one, cells=one.cells.with_niches_of(cohort, donor)) for one in plan.index]
+        fit = run(cohort, replace(plan, index=index), analysis.settings, replace(analysis.resources, progress=False))
+        yield {test.contrast: _outcome(fit, test) for test in analysis.tests(fit)}
+
+
+def label_null(analysis: Analysis, stratum: Array, n: int, rng: np.random.Generator) -> list[dict[int, Outcome]]:
+    """The same with the condition permuted. The cells are fitted once for all labellings."""
+    study = analysis.cohort.study
+    labellings = relabelled_contrasts(rng, study, stratum, n)
+    if not labellings:
+        return []
+    study = replace(study, contrasts=tuple(contrast for labelling in labellings for contrast in labelling))
+    fit = run(replace(analysis.cohort, study=study), analysis.plan, analysis.settings, analysis.resources)
+    outcomes = (_outcome(fit, test) for test in analysis.tests(fit)[1:])
+    return [{number: next(outcomes) for number, _ in enumerate(labelling, 1)} for labelling in labellings]
+
+
+def null_table(fit: Fit, test: ContrastTest, nulls: list[Outcome]) -> pd.DataFrame:
+    """Observed and null λ, and the null's far tail, per index type and per expression band."""
+    keys = ["by", "group", "sigma"]
+    runs = pd.concat([null.groups for null in nulls]).groupby(keys)
+    null = runs["lambda"].agg(null_lambda="mean", null_low="min", null_high="max")
+    null["null_tail"] = runs["n_tail"].sum() / (TAIL_P * runs["n_tests"].sum())
+    table = _outcome(fit, test).groups.query("n_tests > 0").drop(columns="n_tail").join(null, on=keys)
+    table.insert(0, "contrast", fit.contrasts["contrast"].iloc[test.contrast])
+    return table.assign(n_runs=len(nulls), runs_with_calls=sum(null.any_call for null in nulls))
+
+
+def triplet_fdp(triplets: pd.DataFrame, nulls: list[Outcome]) -> Array:
+    """The empirical false discovery proportion of one contrast's triplets, each within its expression band."""
+    weighted, fdp = np.minimum(triplets["pvalue"] / triplets["weight"], 1).to_numpy(), np.empty(len(triplets))
+    for band, rows in enumerate(members(np.digitize(triplets["mean_count"], BAND_EDGES))):
+        fdp[rows] = empirical_fdp(weighted[rows], np.concatenate([null.weighted_pvalues[band] for null in nulls]))
+    return fdp
+
+
+def _outcome(fit: Fit, test: ContrastTest) -> Outcome:
+    band, rows = np.digitize(fit.genes.mean_count, BAND_EDGES), []
+    for by, names, codes in (("index_type", fit.index_names, fit.genes.index), ("expression", BANDS, band)):
+        for name, genes in zip(names, members(codes, len(names)), strict=True):
+            for one in test.bandwidths:
+                counts = np.isfinite(one.pvalue[genes]).sum(), (one.pvalue[genes] < TAIL_P).sum()
+                rows.append((by, name, fit.sigmas[one.bandwidth], one.inflation(genes), *counts))
+    weighted = test.weighted_pvalue
+    return Outcome(
+        pd.DataFrame(rows, columns=["by", "group", "sigma", "lambda", "n_tests", "n_tail"]),
+        [
+            weighted[np.isfinite(weighted) & (band == number)[:, None]].astype(np.float32)
+            for number in range(len(BANDS))
+        ],
+        bool((test.qvalue() <= FDR).any()),
+    )

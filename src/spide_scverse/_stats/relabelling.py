@@ -1,0 +1,41 @@
+"""Null studies: the condition permuted between patients, or within those who are seen under several."""
+
+from dataclasses import replace
+from math import factorial, prod
+
+import numpy as np
+
+from spide_scverse._arrays import Array, group_codes, members, per_group, permute_within
+from spide_scverse._stats.study import Contrast, Study
+
+
+def relabelled_contrasts(rng: np.random.Generator, study: Study, stratum: Array, n: int) -> list[list[Contrast]]:
+    """The contrasts under `n` distinct other labellings, or under all where there are fewer. `stratum` is per unit."""
+    label = np.unique(study.contrasts[0].design, axis=0, return_inverse=True)[1].ravel()
+    patient = group_codes(study.patient)
+    if (per_group(patient, label)[patient] == label).all():
+        item, block = patient, per_group(patient, stratum)
+    else:
+        item, block = np.arange(len(label)), patient
+    unit_of_item = per_group(item, np.arange(len(label)))
+    labels = label[unit_of_item]
+
+    counts = [np.bincount(labels[rows], minlength=2) for rows in members(block)]
+    # Swapping two arms only turns the signs round, so it is no new labelling.
+    mirrored = labels.max() == 1 and all(count[0] == count[1] for count in counts)
+    n_labellings = prod(factorial(count.sum()) // prod(map(factorial, count)) for count in counts) // (1 + mirrored)
+
+    def identity(of: Array) -> bytes:
+        return (of != of[0] if mirrored else of).tobytes()
+
+    donors = {identity(labels): unit_of_item[item]}
+    while len(donors) < min(n + 1, n_labellings):
+        order = permute_within(rng, block)
+        donors.setdefault(identity(labels[order]), unit_of_item[order][item])
+    return [
+        [
+            replace(c, design=c.design[donor], reference=c.reference[donor], other=c.other[donor])
+            for c in study.contrasts
+        ]
+        for donor in list(donors.values())[1:]
+    ]
