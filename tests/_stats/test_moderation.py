@@ -50,10 +50,10 @@ def test_moderation_has_more_power_than_the_t_test():
 
 
 def test_few_triplets_get_the_t_test():
-    estimate, triplets = null_triplets(60)
+    estimate, triplets = null_triplets(24)
     posterior = VariancePosterior.learn(triplets)
     np.testing.assert_allclose(posterior.pvalue(estimate), t_test(estimate, triplets))
-    error, half_width = posterior.errors(np.full(60, 0.05))
+    error, half_width = posterior.errors(np.full(24, 0.05))
     np.testing.assert_allclose(error**2, triplets.sandwich_variance)
     np.testing.assert_allclose(half_width, stats.t.ppf(0.975, 6) * error, rtol=1e-4)
 

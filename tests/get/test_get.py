@@ -94,7 +94,9 @@ def test_lambda_is_per_type_and_bandwidth(two_bandwidths):
 
 def test_without_a_condition_the_pooled_test_is_the_default(adata, clean):
     analyse(adata, condition=None)
-    pd.testing.assert_frame_equal(spide.get.results(adata), spide.get.results(clean, test="pooled"))
+    unweighted = clean.copy()
+    spide.tl.test(unweighted, weighted=False)
+    pd.testing.assert_frame_equal(spide.get.results(adata), spide.get.results(unweighted, test="pooled"))
     with pytest.raises(ValueError, match="no condition"):
         spide.get.results(adata, test="condition")
 
@@ -136,7 +138,10 @@ def test_the_summary_gives_each_arms_leakage():
     control, treated = re.search(
         r"(\S+) in control, (\S+) in treated", repr(spide.get.summary(analyse(clean)))
     ).groups()
-    assert float(control) < 0.03 and float(treated) == pytest.approx(0.2, abs=0.06)
+    throughout = re.search(r"(\S+) in treated", repr(spide.get.summary(analyse(leaky))))[1]
+    assert (
+        float(control) < 0.01 and float(treated) == pytest.approx(float(throughout), abs=0.03) and float(treated) > 0.1
+    )
 
 
 def test_slopes_use_the_bandwidth_of_the_results(two_bandwidths):

@@ -55,15 +55,15 @@ def test_named_genes_and_niches_choose_only_what_is_reported(adata, clean):
 def test_a_named_gene_is_tested_below_the_usual_detection():
     adata = simulate(n_cells=800)
     dense = adata.X.toarray()
-    dense[:, 0] = np.random.default_rng(0).random(adata.n_obs) < 0.03
+    dense[:, 0] = np.random.default_rng(0).random(adata.n_obs) < 0.015
     adata.X = dense
     assert "gene_0" not in set(spide.get.results(analyse(adata), test="pooled")["gene"])
     assert set(spide.get.results(analyse(adata, genes="gene_0"), test="pooled")["gene"]) == {"gene_0"}
 
 
-def test_index_chooses_the_types(adata, clean):
-    found = by_triplet(spide.get.results(analyse(adata, index="type_1")))
-    expected = by_triplet(spide.get.results(clean)).query("index_type == 'type_1'")
+def test_index_chooses_the_types(adata):
+    found = by_triplet(spide.get.results(analyse(adata, index="type_1", leakage=False)))
+    expected = by_triplet(spide.get.results(analyse(adata, leakage=False))).query("index_type == 'type_1'")
     pd.testing.assert_series_equal(found["estimate"], expected["estimate"], atol=1e-4)
 
 

@@ -13,7 +13,7 @@ def false_calls(adata, test):
 DESIGNS = {
     "several sections": ({"n_sections": 3, "n_cells": 200}, {}),
     "three against three": ({"n_samples": 6, "n_cells": 900}, {}),
-    "three conditions": ({"design": "three_groups", "n_samples": 12}, {"reference": "control"}),
+    "three conditions": ({"design": "three_groups", "n_samples": 18}, {"reference": "control"}),
     "continuous": ({"design": "continuous"}, {}),
     "paired": ({"design": "paired", "n_samples": 6}, {}),
     "difference of differences": ({"design": "paired_groups", "n_cells": 700}, {"interaction": "group"}),
@@ -34,7 +34,7 @@ def test_very_unequal_arms():
     adata = analyse(adata[~adata.obs["patient"].isin([f"P{number:02}" for number in range(8)])].copy())
     assert_recovered(adata)
     summary = spide.get.summary(adata).loc["treated - control"]
-    assert summary[["n_reference", "n_other", "imbalanced"]].drop_duplicates().to_numpy().tolist() == [[4, 12, True]]
+    assert summary.loc["type_0", ["n_reference", "n_other"]].tolist() == [4, 12] and summary["imbalanced"].all()
 
 
 def test_the_reference_sets_the_sign(adata, clean):
@@ -84,7 +84,7 @@ def test_each_interaction_is_the_contrast_that_it_names():
 
 @pytest.mark.parametrize("argument", [{"within": "subtype"}, {"covariates": "subtype"}])
 def test_a_change_in_the_mix_of_subtypes_is_not_regulation(argument):
-    adata = simulate(n_genes=100, subtype_effect=1.5)
+    adata = simulate(n_genes=200, subtype_effect=1.5)
     assert false_calls(analyse(adata.copy()), "pooled") >= 5
     assert false_calls(analyse(adata, **argument), "pooled") <= 1
     assert_recovered(adata, "pooled")

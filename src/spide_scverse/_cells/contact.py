@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.spatial import KDTree
 
-from spide_scverse._arrays import Array, members
+from spide_scverse._arrays import Array, group_means, members
 
 NEIGHBOURS = 8
 MAX_LIBRARY_OVER_MEDIAN = 30
@@ -27,5 +27,8 @@ def reach(xy: Array, section: Array, cell_type: Array, library: Array, n_types: 
         size = np.minimum(size, MAX_LIBRARY_OVER_MEDIAN * np.median(size[size > 0]))
         share *= (size / (share.sum(1) + 0.1))[:, None]
         target = near * n_types + cell_type[rows, None]
-        out[rows] = np.bincount(target.ravel(), share.ravel(), len(rows) * n_types).reshape(-1, n_types)
+        received = np.bincount(target.ravel(), share.ravel(), len(rows) * n_types).reshape(-1, n_types)
+        # Cells that share a position are tied as neighbours, so they share what they receive.
+        position = np.append(0, np.diff(xy[rows], axis=0).any(1).cumsum())
+        out[rows] = group_means(position, received)[position]
     return out

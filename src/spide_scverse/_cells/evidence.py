@@ -77,7 +77,9 @@ def unit_evidence(block: Block, tiles: Tiles, fit: Coefficients, n_niches: int) 
         tiles.slabs.add(information, run, pairs.transpose(0, 1))
         tiles.slabs.add(score, run, (shrunk * tile_residual[run]).sum(2).transpose(0, 1))
 
-    information, score = _absorb_intercepts(design, information, score)
+    # A stratum with no counts says nothing of slopes, even where leakage predicts some.
+    has_counts = (block.stratum_totals() > 0)[:, None]
+    information, score = _absorb_intercepts(design, information.mul_(has_counts), score.mul_(has_counts))
     information, score = _absorb_leading(information, score, design.n_slopes - n_niches)
     shared = fit.slopes[-n_niches:].T[:, None, None]
     return Evidence(information, score + (information * shared).sum(-1), variance.double())

@@ -45,7 +45,7 @@ def touching_sections(xy: Array, cells: list[Array], spacing: float) -> Array:
     for a, rows in enumerate(cells):
         overlap = np.minimum(high, high[a]) - np.maximum(low, low[a])
         beside = (overlap.min(1) > -near) & (overlap.clip(0).prod(1) < 0.15 * np.minimum(area, area[a]))
-        for b in np.flatnonzero(beside):
+        for b in np.flatnonzero(beside).tolist():
             if not (touching[a] and touching[b]):
                 distance = KDTree(xy[cells[b]]).query(xy[rows], distance_upper_bound=near)[0]
                 touching[[a, b]] |= np.isfinite(distance).sum() >= 10

@@ -9,28 +9,33 @@ from spide_scverse._cells.dispersion import Histogram
 from spide_scverse._cells.model import Block, Coefficients, Leak
 from spide_scverse._cells.solver import LEAK_RIDGE, Hessian, solve
 
-ROUNDS = 4
-FIRST_PASSES = 3
+MAX_ROUNDS = 8
+FIRST_PASSES = 2
+SETTLED = 0.005
 # A gene that Newton's method has left this far from its optimum, in twice the log-likelihood, is failing.
 MAX_PENDING_GAIN_PER_CELL = 0.5
 
 
 def leak_rates(block: Block, leak: Leak, histogram: Histogram) -> Tensor:
     """Alternate Newton steps for the genes with scoring steps for the rates, shrunk to their common value."""
-    rate, coefficients = leak.rate, None
-    for _ in range(ROUNDS):
-        leak = replace(leak, rate=rate)
-        block = replace(block, leak=leak)
-        coefficients = solve(block, histogram, 1 if coefficients else FIRST_PASSES, 0, coefficients).coefficients
-        score, information = _profile_score(block, leak, coefficients, histogram.n_cells)
-        rate = _shrink(rate + score / information, 1 / information).clamp(0, 1).float()
-        if not rate.any():
+    fit = solve(block, histogram, FIRST_PASSES, 0).coefficients
+    for _ in range(MAX_ROUNDS):
+        score, information, taken_up = _profile_score(replace(block, leak=leak), leak, fit, histogram.n_cells)
+        rate = _shrink(leak.rate + torch.linalg.solve(information, score), 1 / information.diagonal()).clamp(0, 1)
+        change, leak = rate - leak.rate, replace(leak, rate=rate.float())
+        if change.abs().max() < SETTLED:
             break
-    return rate
+        own_share = (1 - change[block.design.unit, None] * taken_up).clamp(0.1, 10)
+        start = replace(fit, intercepts=fit.intercepts + own_share.log())
+        fit = solve(replace(block, leak=leak), histogram, 1, 0, start).coefficients
+    return leak.rate
 
 
-def _profile_score(block: Block, leak: Leak, at: Coefficients, n_cells: int) -> tuple[Tensor, Tensor]:
-    """Each unit's score and information for its rate, less what the genes' coefficients can take up."""
+def _profile_score(block: Block, leak: Leak, at: Coefficients, n_cells: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The score (units,) and information (units, units) of the rates, less what the genes' coefficients can take up.
+
+    Also how far each intercept (strata, genes) falls per unit of rate.
+    """
     design, working = block.design, at.working()
     n_columns = len(design.columns)
     scores, weights, levers = (design.slabs.totals(n_columns, block.n_genes) for _ in range(3))
@@ -53,14 +58,16 @@ def _profile_score(block: Block, leak: Leak, at: Coefficients, n_cells: int) -> 
     ridge = torch.full_like(at.slopes, LEAK_RIDGE)
     hessian = Hessian.of(weights[:, 0] + 1e-3, weights[:, 1:], design.unpack(products.T), ridge)
 
-    def taken_up(target: Tensor, by: Tensor) -> Tensor:
-        intercepts, slopes = hessian.solve(by[:, 0], by[:, 1:].sum(0))
-        return target[:, 0] * intercepts + (target[:, 1:] * slopes).sum(1)
+    intercepts, slopes = hessian.solve(scores[:, 0], scores[:, 1:].sum(0))
+    pending = (scores[:, 0] * intercepts + (scores[:, 1:] * slopes).sum(1)).sum(0)
+    sound = pending < MAX_PENDING_GAIN_PER_CELL * n_cells
 
-    sound = taken_up(scores, scores).sum(0) < MAX_PENDING_GAIN_PER_CELL * n_cells
-    profiled = direct - torch.stack([taken_up(levers, scores), taken_up(levers, levers)], 1)
-    score, information = design.per_unit(profiled[..., sound & profiled.sum((0, 1)).isfinite()].sum(-1)).T
-    return score, information.clamp_min(1)
+    taken_up = levers[:, 0] / hessian.total
+    score = direct[:, 0] - levers[:, 0] * intercepts - (levers[:, 1:] * slopes).sum(1)
+    alone = design.per_unit(direct[:, 1] - levers[:, 0] * taken_up)[:, sound].sum(1)
+    on_slopes = design.per_unit(levers[:, 1:] - hessian.cross * taken_up[:, None]).permute(2, 1, 0)[sound]
+    shared = on_slopes.flatten(0, 1).T @ torch.linalg.solve_ex(hessian.schur[sound], on_slopes)[0].flatten(0, 1)
+    return design.per_unit(score)[:, sound].sum(1), (alone + 1).diag() - shared, taken_up
 
 
 def _shrink(alone: Tensor, variance: Tensor) -> Tensor:

@@ -80,8 +80,8 @@ class Coefficients:
 
     def working(self) -> Self:
         """As `Block.means` takes them: float32, and in base 2, whose exponential is the quicker."""
-        in_base_2 = ((values / math.log(2)).float() for values in (self.intercepts, self.slopes))
-        return type(self)(*in_base_2, self.dispersion.float())
+        intercepts, slopes = ((values / math.log(2)).float() for values in (self.intercepts, self.slopes))
+        return type(self)(intercepts, slopes, self.dispersion.float())
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,11 @@ class Block:
 
     def runs(self) -> list[slice]:
         return self.design.slabs.runs(max(self.n_genes, self.design.upper.shape[1] // 4))
+
+    def stratum_totals(self) -> Tensor:
+        totals = self.design.slabs.totals(self.n_genes)
+        self.design.slabs.add(totals, slice(None), self.counts.sum(1))
+        return totals
 
     def take(self, genes: Tensor) -> Self:
         leak = self.leak and replace(self.leak, profile=self.leak.profile[..., genes])

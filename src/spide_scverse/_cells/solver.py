@@ -107,9 +107,7 @@ def _split(stacked: Tensor, n_strata: int) -> Coefficients:
 
 def _stratum_totals(block: Block) -> tuple[Tensor, Tensor]:
     """Observed and leaked counts, both (strata, genes)."""
-    design, leak = block.design, block.leak
-    totals = design.slabs.totals(block.n_genes)
-    design.slabs.add(totals, slice(None), block.counts.sum(1))
+    design, leak, totals = block.design, block.leak, block.stratum_totals()
     if leak is None:
         return totals, torch.zeros_like(totals)
     reach = design.slabs.totals(1, leak.reach.shape[-1])

@@ -108,7 +108,9 @@ def _map(
     counts_so_far = np.cumsum([plan.index[task.index].detected[task.genes].sum() for task in tasks], dtype=int)
     results: dict[int, Result] = {}
     for read in np.unique(counts_so_far // COUNTS_PER_READ):
-        numbers = sorted(np.flatnonzero(counts_so_far // COUNTS_PER_READ == read), key=lambda i: -_size(plan, tasks[i]))
+        numbers = sorted(
+            np.flatnonzero(counts_so_far // COUNTS_PER_READ == read).tolist(), key=lambda i: -_size(plan, tasks[i])
+        )
         batch = [tasks[i] for i in numbers]
         for i, result in zip(numbers, workers.map(function, batch, read_genes(cohort, plan, batch)), strict=True):
             results[i] = result

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from spide_scverse._arrays import chunks, join
 
-SLOPE_VARIANCE_STEPS = 3
+SLOPE_VARIANCE_STEPS = 4
 MAX_GENE_INFLUENCE = 4.0
 CHUNK_ELEMENTS = {"cpu": 2**19, "cuda": 2**26}
 

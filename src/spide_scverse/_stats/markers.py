@@ -30,6 +30,6 @@ def marker_trend(estimate: Array, variance: Array, loading: Array) -> float:
         z, x = (estimate - trend * loading) / sd, loading / sd
         weight = HUBER_Z / np.maximum(np.abs(z), HUBER_Z)
         information = weight @ x**2 + 1e-9
-        trend += (weight * x) @ z / information
-        error = np.sqrt(((weight * x * z) ** 2).sum() + 1e-9) / information
+        trend += float((weight * x) @ z / information)
+        error = float(np.sqrt(max(((weight * x * z) ** 2).sum(), information)) / information)
     return trend * float(np.interp(abs(trend) / error, (MIN_Z, 2 * MIN_Z), (0, 1)))

@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 import torch
-from scipy import special
+from scipy import special, stats
 from torch import Tensor
 
 from spide_scverse._arrays import Array, chunks, group_codes, group_means
@@ -22,7 +22,7 @@ TRIPLETS_PER_STRATUM = 1500
 MAX_STRATA = 4
 EM_STEPS = 40
 # Below the first number of triplets the test is a t-test; it fades into the moderated test up to the second.
-FADE_TRIPLETS = (100, 500)
+FADE_TRIPLETS = (30, 200)
 ROWS_PER_CHUNK = 2048
 MIN_PVALUE = 1e-300
 
@@ -85,8 +85,8 @@ class VariancePosterior:
         out = np.empty(len(estimate))
         for rows, part, weights in self._chunks():
             spread = part.tail_df * part._variance(weights)
-            out[rows] = part._tail(weights, np.sqrt(spread * np.log1p(estimate[rows] ** 2 / spread)))[0]
-        return out.clip(MIN_PVALUE, 1)
+            out[rows] = part._log_tail(weights, np.sqrt(spread * np.log1p(estimate[rows] ** 2 / spread)))[0]
+        return np.exp(out).clip(MIN_PVALUE, 1)
 
     def errors(self, alpha: Array) -> tuple[Array, Array]:
         """Standard errors, and the half-widths of intervals: the estimates whose p-values would be `alpha`."""
@@ -95,8 +95,8 @@ class VariancePosterior:
             error[rows] = np.sqrt(part._variance(weights))
             width = -special.ndtri(alpha[rows] / 2) * error[rows]
             for _ in range(30):
-                tail, density = part._tail(weights, width, with_density=True)
-                step = (np.log(tail / alpha[rows]) * tail / (density * width)).clip(-0.5, 0.5)
+                log_tail, slope = part._log_tail(weights, width, with_slope=True)
+                step = ((log_tail - np.log(alpha[rows])) / (slope * width + 1e-9)).clip(-0.5, 0.5)
                 width = width * np.exp(step)
                 if np.abs(step).max() < 3e-3:
                     break
@@ -114,21 +114,21 @@ class VariancePosterior:
     def _variance(self, weights: Tensor) -> Array:
         return self.trust * self.scale * (weights.numpy() @ GRID) + (1 - self.trust) * self.sandwich_variance
 
-    def _tail(self, weights: Tensor, size: Array, with_density: bool = False) -> tuple[Array, Array]:
-        """The null probability of an estimate beyond ±size and, if asked for, the density of its absolute value."""
+    def _log_tail(self, weights: Tensor, size: Array, with_slope: bool = False) -> tuple[Array, Array]:
+        """The log null probability of an estimate beyond ±size and, if asked for, how fast it falls with the size."""
         per_root = torch.from_numpy(1 / np.sqrt(2 * GRID))
         z = torch.outer(torch.from_numpy(size / np.sqrt(self.scale)), per_root).clamp_max_(26)
-        tail, density = self.trust * z.erfc().mul_(weights).sum(1).numpy(), np.zeros(len(size))
-        if with_density:
+        tail, slope = z.erfc().mul_(weights).sum(1).numpy(), np.zeros(len(size))
+        log_tail = self.trust * np.log(tail)
+        if with_slope:
             bells = z.square_().mul_(-1 / math.log(2)).exp2_().mul_(weights) @ per_root
-            density = self.trust * bells.numpy() * 2 / np.sqrt(np.pi * self.scale)
+            slope = self.trust * bells.numpy() * 2 / np.sqrt(np.pi * self.scale) / tail
         if self.trust < 1:
-            error, df = np.sqrt(self.sandwich_variance), self.df
-            t = size / error
-            tail += (1 - self.trust) * 2 * special.stdtr(df, -t)
-            bell = (1 + t**2 / df) ** (-(df + 1) / 2) / (np.sqrt(df) * special.beta(0.5, df / 2))
-            density += (1 - self.trust) * 2 * bell / error
-        return tail, density
+            student, error = stats.t(self.df), np.sqrt(self.sandwich_variance)
+            tail = np.maximum(2 * student.sf(size / error), MIN_PVALUE)
+            log_tail += (1 - self.trust) * np.log(tail)
+            slope += (1 - self.trust) * 2 * student.pdf(size / error) / error / tail
+        return log_tail, slope
 
 
 def _predicted_variance(triplets: Triplets) -> Array:

@@ -133,7 +133,8 @@ def simulate(
         planted = _plant(rng, [n_pooled] + [n_condition] * len(contrasts), np.ravel(effect), n_types, n_genes)
     else:
         planted = np.zeros((1 + len(contrasts), *per_triplet))
-        planted[:, *_locate(triplets, names, genes)] = rng.choice(np.ravel(effect), len(triplets))
+        index, source, gene = _locate(triplets, names, genes)
+        planted[:, index, source, gene] = rng.choice(np.ravel(effect), len(triplets))
     mean_dose = [values.mean() for values in contrasts.values()]
     planted[0] += np.tensordot(mean_dose, planted[1:], 1) * (rng.random(per_triplet) < one_sided)
     base = np.log(mean_count) + rng.normal(0, 1, n_genes) + rng.normal(0, 0.5, per_gene)

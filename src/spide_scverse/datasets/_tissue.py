@@ -21,7 +21,7 @@ def smooth_fields(rng: np.random.Generator, xy: Array, n_fields: int, scale: flo
         [np.cos(np.pi / 2 * (position - corner)), np.sin(np.pi / 2 * (position - corner))], dtype=np.float32
     )
     x, y = corner.T
-    return sum((along[i, :, :1] * along[j, :, 1:] * nodes[x + i, y + j] for i, j in np.ndindex(2, 2)), np.float32(0))
+    return np.asarray(sum(along[i, :, :1] * along[j, :, 1:] * nodes[x + i, y + j] for i, j in np.ndindex(2, 2)))
 
 
 def draw_sections(

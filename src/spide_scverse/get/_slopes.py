@@ -60,7 +60,7 @@ def slopes(
     require_known([index], fit.index_names, "index", "the fitted index types")
     require_known([niche], fit.niche_names, "niche", "the niche types")
     fitted = np.flatnonzero(fit.genes.index == fit.index_names.index(index))
-    rows = {fit.gene_names[fit.genes.gene[row]]: row for row in fitted}
+    rows = {fit.gene_names[fit.genes.gene[row]]: row for row in fitted.tolist()}
     require_known([gene], rows, "gene", f"the genes fitted in {index!r} (see `get.excluded`)")
     if sigma is None and store.is_tested(adata, key):
         table = store.read_results(adata, key).triplets[fit.contrasts["test"].iloc[contrasts.index(contrast)]]

@@ -95,8 +95,15 @@ def _draw_points(ax: "Axes", table: pd.DataFrame, names: list[str], contrasts: l
     if "null" in table:
         label = f"range under the {table['null'].dropna().iloc[0]} null"
         ax.hlines(y, table["null_low"], table["null_high"], color="0.75", linewidth=3, label=label, zorder=0.5)
-    below = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "borderaxespad": 4.5}
-    legend = ax.legend(**below, ncols=2 if len(contrasts) > 1 else 3, frameon=False, fontsize="small", columnspacing=1)
+    legend = ax.legend(
+        loc="upper center",
+        bbox_to_anchor=(0.5, 0),
+        borderaxespad=4.5,
+        ncols=2 if len(contrasts) > 1 else 3,
+        frameon=False,
+        fontsize="small",
+        columnspacing=1,
+    )
     for entry in legend.get_texts():
         entry.set_parse_math(False)
 
