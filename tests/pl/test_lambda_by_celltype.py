@@ -27,7 +27,7 @@ def test_each_point_is_a_lambda_on_its_types_row(adata):
         drawn = {names[round(y)]: x for x, y in points.get_offsets().tolist()}
         assert drawn == dict(zip(part["index_type"], part["lambda"], strict=True))
     cells = adata.obs["cell_type"].value_counts()
-    assert texts(ax.child_axes[0].get_yticklabels()) == [f"8 of 8 patients, {cells[name]:,} cells" for name in names]
+    assert texts(ax.child_axes[0].get_yticklabels()) == [f"8 of 8 samples, {cells[name]:,} cells" for name in names]
 
 
 def test_the_nulls_range_lies_behind_each_point(clean):

@@ -11,6 +11,8 @@ from spide_scverse._stats.markers import exposure
 
 # The correction is imperfect, so as much leakage again as was fitted may be left, and at least this rate.
 MIN_PLAUSIBLE_RATE = 0.05
+# Where the markers show a trend, leakage reaches beyond touching cells, and the fitted rate is no guide.
+FAR_REACHING_RATE = 0.2
 SUSPECT_SHARE = 0.5
 
 
@@ -29,7 +31,8 @@ def leak_columns(
         rate = np.average(fit.index.leak_rate[k], weights=fit.index.n_cells[k])
         mean, in_types = fit.genes.mean_count[row[rows]], share[:, gene[rows]].T
         own = np.maximum(mean - rate * in_types @ fit.index.mean_reach[k], mean / 4)
-        by_source = max(rate, MIN_PLAUSIBLE_RATE) * in_types * fit.index.reach_slopes[k, b, :, j] / own[:, None]
+        plausible = max(rate, FAR_REACHING_RATE if fit.marker_trend[contrast, b] else MIN_PLAUSIBLE_RATE)
+        by_source = plausible * in_types * fit.index.reach_slopes[k, b, :, j] / own[:, None]
         trend = (
             abs(fit.marker_trend[contrast, b]) * exposure(fit.marker_ratio[row[rows], j]) * fit.index.niche_sd[k, b, j]
         )

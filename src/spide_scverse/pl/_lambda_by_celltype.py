@@ -116,7 +116,7 @@ def _label_rows(ax: "Axes", types: pd.DataFrame) -> None:
     ax.set_yticks(rows, types["index_type"].tolist(), parse_math=False)
     behind = ax.secondary_yaxis("right")
     labels = [
-        f"{row.n_samples_min_cells} of {row.n_samples} patients, {row.n_cells:,} cells" for row in types.itertuples()
+        f"{row.n_samples_min_cells} of {row.n_samples} samples, {row.n_cells:,} cells" for row in types.itertuples()
     ]
     behind.set_ticks(rows, labels, fontsize="small", color="0.3")
     for axes in (ax, behind):
