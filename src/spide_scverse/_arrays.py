@@ -5,6 +5,7 @@ from dataclasses import fields
 from typing import Any, TypeVar
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
@@ -68,3 +69,8 @@ def join(records: Sequence[Record], how: Any = np.concatenate, axis: int = 0) ->
     """Concatenate or stack dataclasses of arrays, field by field."""
     first = records[0]
     return type(first)(*(how([getattr(record, field.name) for record in records], axis) for field in fields(first)))
+
+
+def labelled(codes: Array, names: Sequence[str]) -> pd.Categorical:
+    """A negative code has no label."""
+    return pd.Categorical.from_codes(codes, pd.Index(names))

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.linalg import block_diag
 
-from spide_scverse._stats.across import UnitDesign, Weighted, across_patients, slope_variance, weigh
+from spide_scverse._stats.across import UnitDesign, Weighted, across_patients, weigh
+from spide_scverse._stats.components import slope_variance
 
 
 def contrasts(precision, slopes, rows, patient=None, paired=False):
@@ -17,7 +18,7 @@ def contrasts(precision, slopes, rows, patient=None, paired=False):
     patient = np.arange(len(rows)) if patient is None else patient
     design = UnitDesign(torch.tensor(matrix), torch.arange(-n_niches, 0), torch.tensor(patient), paired)
     weighted = Weighted(torch.tensor(precision)[None], torch.tensor(np.einsum("sij,sj->si", precision, slopes))[None])
-    return np.array([values[0].numpy() for values in vars(across_patients(weighted, design)).values()])
+    return np.array([values[0].numpy() for values in list(vars(across_patients(weighted, design)).values())[:4]])
 
 
 def random_units(rng, n_units, n_niches):

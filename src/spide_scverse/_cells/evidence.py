@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from spide_scverse._arrays import Array, per_group
-from spide_scverse._cells.model import Block, Coefficients, Design
+from spide_scverse._cells.model import Block, Coefficients, Design, unpack
 from spide_scverse._cells.slabs import Slabs
 
 NUISANCE_RIDGE = 1.0
@@ -64,7 +64,7 @@ class Tiles:
 def unit_evidence(block: Block, tiles: Tiles, fit: Coefficients, n_niches: int) -> Evidence:
     """One scoring step from the shared fit for each unit. The niches are the design's last columns."""
     design = block.design
-    weights, residuals, information, score = _working_values(block, fit.working())
+    weights, residuals, information, score = working_values(block, fit.working())
     tile_weight, tile_residual = tiles.sums(weights)[0], tiles.sums(residuals)[0]
     del residuals
     variance = _tile_variance(tile_weight, tile_residual, information[tiles.slabs.group, :1].float())
@@ -85,7 +85,7 @@ def unit_evidence(block: Block, tiles: Tiles, fit: Coefficients, n_niches: int) 
     return Evidence(information, score + (information * shared).sum(-1), variance.double())
 
 
-def _working_values(block: Block, working: Coefficients) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def working_values(block: Block, working: Coefficients) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each cell's weight and residual, and each stratum's packed information and score for independent cells."""
     design = block.design
     weights, residuals = torch.empty_like(block.counts), torch.empty_like(block.counts)
@@ -119,7 +119,7 @@ def _absorb_intercepts(design: Design, packed: Tensor, score: Tensor) -> tuple[T
     mean = packed[:, :n_columns] / (packed[:, :1] + 1e-3)
     within = design.per_unit(packed[:, n_columns:].addcmul_(mean[:, left], packed[:, right], value=-1))
     score = design.per_unit(score[:, 1:] - mean[:, 1:] * score[:, :1])
-    return design.unpack(within.permute(2, 0, 1).contiguous()), score.permute(2, 0, 1)
+    return unpack(within.permute(2, 0, 1)), score.permute(2, 0, 1)
 
 
 def _absorb_leading(information: Tensor, score: Tensor, n_leading: int) -> tuple[Tensor, Tensor]:

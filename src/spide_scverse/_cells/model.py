@@ -49,13 +49,6 @@ class Design:
         """Add each column's product with `values` (slabs, length, genes) to `totals` (strata, 1 + slopes, genes)."""
         self.slabs.add(totals, run, torch.bmm(self.columns[:, run].transpose(0, 1), values))
 
-    def unpack(self, packed: Tensor) -> Tensor:
-        """Symmetric matrices (..., slopes, slopes) from their upper triangles (..., pairs of slopes)."""
-        left, right = self.upper[:, len(self.columns) :] - 1
-        pair = left.new_empty((self.n_slopes, self.n_slopes))
-        pair[left, right] = pair[right, left] = torch.arange(len(left), device=left.device)
-        return packed[..., pair]
-
     def per_unit(self, values: Tensor) -> Tensor:
         """Sum values (strata, ...) within units."""
         return values.new_zeros((int(self.unit.max()) + 1, *values.shape[1:])).index_add_(0, self.unit, values)
@@ -75,7 +68,7 @@ class Coefficients:
     """Float64 coefficients of a block of genes."""
 
     intercepts: Tensor  # (strata, genes)
-    slopes: Tensor  # (slopes, genes)
+    slopes: Tensor  # (slopes, genes), or (strata, slopes, genes) where each stratum has its own
     dispersion: Tensor  # (genes,)
 
     def working(self) -> Self:
@@ -112,12 +105,24 @@ class Block:
     def means(self, run: slice, working: Coefficients) -> tuple[Tensor, Tensor]:
         """The cells' own means, and those with the leaked counts: the same tensor where nothing leaks."""
         design, stratum = self.design, self.design.slabs.group[run]
-        own = (design.columns[1:, run].flatten(1).T @ working.slopes).view(len(stratum), -1, self.n_genes)
+        if working.slopes.ndim == 2:
+            own = (design.columns[1:, run].flatten(1).T @ working.slopes).view(len(stratum), -1, self.n_genes)
+        else:
+            own = torch.bmm(design.columns[1:, run].permute(1, 2, 0), working.slopes[stratum])
         own.add_(working.intercepts[stratum, None]).clamp_(-LOG2_MEAN_LIMIT, LOG2_MEAN_LIMIT).exp2_()
         if self.leak is None:
             return own, own
         unit = design.unit[stratum]
         return own, torch.baddbmm(own, self.leak.reach[run], self.leak.profile[unit] * self.leak.rate[unit, None, None])
+
+
+def unpack(packed: Tensor) -> Tensor:
+    """Symmetric matrices (..., n, n) from their upper triangles (..., pairs)."""
+    n = math.isqrt(2 * packed.shape[-1])
+    left, right = torch.triu_indices(n, n, device=packed.device)
+    pair = left.new_empty((n, n))
+    pair[left, right] = pair[right, left] = torch.arange(len(left), device=left.device)
+    return packed.contiguous().index_select(-1, pair.flatten()).unflatten(-1, (n, n))
 
 
 def dense_counts(counts: sparse.csr_array, slabs: Slabs) -> Tensor:

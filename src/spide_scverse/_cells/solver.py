@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from spide_scverse._cells.dispersion import MAX_DISPERSION, MIN_DISPERSION, Histogram, dispersion_step
-from spide_scverse._cells.model import Block, Coefficients
+from spide_scverse._cells.model import Block, Coefficients, unpack
 
 # Enough to keep the optimum finite where a stratum has no counts or a column separates them, too little to move it.
 PSEUDO_COUNT = 1e-4
@@ -190,4 +190,4 @@ def _accumulate(block: Block, working: Coefficients) -> Sums:
         design.project(scores, run, residual)
         design.project(weights, run, observed)
         products += design.products(run, n_columns).flatten(1) @ observed.flatten(0, 1)
-    return Sums(scores, weights, design.unpack(products.T), dispersion_sums)
+    return Sums(scores, weights, unpack(products.T), dispersion_sums)

@@ -15,6 +15,10 @@ class Counts(Protocol):
     @property
     def shape(self) -> tuple[int, int]: ...
 
+    @property
+    def is_lazy(self) -> bool:
+        """Whether a copy of the source carries no counts, only the way to them."""
+
     def chunks(self) -> Iterator[tuple[slice, slice, sparse.csr_array]]:
         """Cover the matrix once, with the cells and genes of each piece."""
 
@@ -26,7 +30,7 @@ def libraries_and_totals(counts: Counts, is_gene: Array, group: Array, n_groups:
     """Each cell's library size, and each group's total counts (groups, genes)."""
     library, totals = np.zeros(counts.shape[0]), np.zeros((n_groups, counts.shape[1]))
     for cells, genes, chunk in counts.chunks():
-        library[cells] += chunk @ is_gene[genes].astype(float)
+        library[cells] += _magnitudes(chunk) @ is_gene[genes].astype(float)
         sums = (membership(group[cells], n_groups) @ chunk).tocoo()
         totals[:, genes][sums.coords] += sums.data
     totals[:, ~is_gene] = 0
@@ -38,7 +42,12 @@ def depths_and_detection(counts: Counts, cell_type: Array, gene_weights: Array) 
     depth, detected = np.zeros(counts.shape[0]), np.zeros(gene_weights.shape, int)
     for cells, genes, chunk in counts.chunks():
         for k, rows in enumerate(members(cell_type[cells])):
-            part = chunk[rows]
+            part = _magnitudes(chunk[rows])
             depth[cells][rows] += part @ gene_weights[k, genes]
             detected[k, genes] += np.bincount(part.indices, minlength=part.shape[1])
     return depth, detected
+
+
+def _magnitudes(chunk: sparse.csr_array) -> sparse.csr_array:
+    # Scaled values, which least squares takes, can be negative.
+    return abs(chunk) if chunk.data.min(initial=0) < 0 else chunk

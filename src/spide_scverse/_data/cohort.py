@@ -9,7 +9,7 @@ from anndata import AnnData
 from spide_scverse._arrays import Array, group_codes, per_group
 from spide_scverse._data import limits
 from spide_scverse._data.checks.counts import check_gene_names, checked_counts
-from spide_scverse._data.checks.design import check_one_patient_per_section
+from spide_scverse._data.checks.design import check_one_patient_per_section, check_one_unit_per_patient
 from spide_scverse._data.counts import is_gene
 from spide_scverse._data.current import counts_fingerprint, current_fit, current_niches, density, labels_fingerprint
 from spide_scverse._data.design import read_design
@@ -28,6 +28,7 @@ class Reading:
 
     cohort: Cohort
     position: Array
+    cell_covariates: list[str]
     exclusions: list[Exclusion]
     notes: list[str]
     labels_fingerprint: str
@@ -50,12 +51,16 @@ def read_cohort(adata: AnnData, key: str, settings: Settings) -> Reading:
     check_one_patient_per_section(variables.assign(section=section), settings.sample_key, info.library_key)
     design = read_design(variables, names, piece, settings)
     study = design.study
+    if settings.method == "mixed":
+        check_one_unit_per_patient(study.units["sample"])
     limits.EVIDENCE.check(len(study.units) * len(info.niches) ** 2, "This design")
     n_columns = 1 + study.covariates.shape[1] + max((c.design.shape[1] for c in study.contrasts), default=0)
     limits.COEFFICIENTS.check(n_columns * len(info.niches), "This design")
 
+    counts, is_normalised = checked_counts(adata, settings.layer, allow_normalised=settings.is_linear)
     cohort = Cohort(
-        counts=checked_counts(adata, settings.layer),
+        counts=counts,
+        is_normalised=is_normalised,
         genes=genes,
         is_gene=real,
         types=info.types,
@@ -80,7 +85,9 @@ def read_cohort(adata: AnnData, key: str, settings: Settings) -> Reading:
         *design.exclusions,
         *(Exclusion("gene", "a control probe", genes[gene]) for gene in np.flatnonzero(~real)),
     ]
-    return Reading(cohort, position, exclusions, design.notes, labels_fingerprint(variables, position))
+    return Reading(
+        cohort, position, design.cell_covariates, exclusions, design.notes, labels_fingerprint(variables, position)
+    )
 
 
 def read_again(adata: AnnData, key: str, layer: str | None, **only: Any) -> tuple[Cohort, Plan, Settings]:

@@ -23,6 +23,10 @@ def is_gene(names: Sequence[str]) -> Array:
     return np.array([not CONTROL_PROBE.match(name) for name in names], bool)
 
 
+def asked_genes(names: Sequence[str], chosen: list[str] | None) -> Array:
+    return is_gene(names) if chosen is None else np.isin(np.array(names, object), chosen)
+
+
 @dataclass(frozen=True)
 class CountReader:
     matrix: Any
@@ -30,6 +34,10 @@ class CountReader:
     @property
     def shape(self) -> tuple[int, int]:
         return self.matrix.shape
+
+    @property
+    def is_lazy(self) -> bool:
+        return hasattr(self.matrix, "compute")
 
     @property
     def _by_gene(self) -> bool:
@@ -41,10 +49,10 @@ class CountReader:
         if self._by_gene:
             for genes in chunks(n_genes, CHUNK_ELEMENTS // n_cells):
                 yield slice(0, n_cells), genes, _canonical(self.matrix[:, genes])
-        elif hasattr(self.matrix, "compute"):
+        elif self.is_lazy:
             ends = np.cumsum(self.matrix.chunks[0])
             for start, end in zip((0, *ends[:-1]), ends, strict=True):
-                yield slice(start, end), slice(0, n_genes), _canonical(self.matrix[start:end].compute())
+                yield slice(start, end), slice(0, n_genes), _canonical(self.matrix[start:end].compute(scheduler="sync"))
         else:
             for cells in chunks(n_cells, CHUNK_ELEMENTS // n_genes):
                 yield cells, slice(0, n_genes), _canonical(_rows(self.matrix, cells))

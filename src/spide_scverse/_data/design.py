@@ -25,6 +25,7 @@ class Design:
     unit: Array  # (cells,)
     stratum: Array  # (cells,)
     covariates: Array  # (cells, columns)
+    cell_covariates: list[str]
     exclusions: list[Exclusion]
     notes: list[str]
 
@@ -60,7 +61,7 @@ def read_design(cells: pd.DataFrame, names: dict[str, str], piece: Array, settin
         for name in covariates
     ]
     notes += [f"{c.name!r} is compared within patients." for c in study.contrasts if c.paired]
-    return Design(study, unit, stratum, cell_columns, _missing(cells[piece >= 0], names), notes)
+    return Design(study, unit, stratum, cell_columns, list(matrices), _missing(cells[piece >= 0], names), notes)
 
 
 def _codes(frame: pd.DataFrame) -> list[Array]:

@@ -30,3 +30,4 @@ COEFFICIENTS = Limit(
     1_500, "patient-level design columns × niche types", "Use fewer covariates, or join types with `merge=`."
 )
 COUNT = Limit(2**24, "counts of one gene in one cell", "Pass raw counts with `layer=`.")
+GENE_SETS = Limit(100_000, "gene sets", "Test one collection at a time.")

@@ -16,11 +16,21 @@ from anndata import AnnData
 from spide_scverse._arrays import Array
 from spide_scverse._data.checks.arguments import check_key
 from spide_scverse._data.messages import listed
-from spide_scverse._fit.cohort import Settings
+from spide_scverse._fit.cohort import Options, Settings
 from spide_scverse._fit.record import Exclusion, Fit
 
 FORMAT_VERSION = 1
-STEPS = ("niches", "fit", "test", "calibrate")
+# Each step, and the one that it is made from.
+NEEDS = {
+    "niches": None,
+    "fit": "niches",
+    "test": "fit",
+    "calibrate": "test",
+    "gene_sets": "test",
+    "composition": "niches",
+    "regions": None,
+}
+ANSWERS = ("composition", "gene_sets", "regions")
 Record = TypeVar("Record", bound=Any)
 
 
@@ -55,10 +65,19 @@ class FitInfo:
 
 @dataclass(frozen=True)
 class Results:
-    min_samples: int
-    weighted: bool
-    triplets: dict[str, pd.DataFrame]  # per test
-    inflation: dict[str, pd.DataFrame]  # per test
+    options: Options
+    tables: dict[str, dict[str, pd.DataFrame]]  # per niche test, then per level
+    inflation: dict[str, pd.DataFrame]  # per niche test
+    flat: dict[str, pd.DataFrame]  # per flat test
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a step with a single table stores."""
+
+    table: pd.DataFrame
+    excluded: pd.DataFrame
+    arguments: str  # JSON
 
 
 @dataclass(frozen=True)
@@ -81,6 +100,8 @@ def check_writable(adata: AnnData, key: str) -> None:
     check_key(key)
     if key in adata.uns and not _is_analysis(adata.uns[key]):
         raise ValueError(f"uns[{key!r}] holds something else, which would be lost. Choose another `key`.")
+    if key in adata.uns:
+        _check_version(adata, key)
     if adata.is_view and adata.isbacked:
         raise ValueError("A view of a file on disk cannot hold results. Load it with `.to_memory()` first.")
 
@@ -90,11 +111,11 @@ def write_niches(adata: AnnData, key: str, info: NicheInfo, position: Array, den
     arrays = {name: value for name, value in adata.obsm.items() if not earlier.fullmatch(name)}
     arrays |= {niche_key(key, sigma): density for sigma, density in zip(info.sigmas, densities, strict=True)}
     adata.obsm = arrays | {position_key(key): position}
-    _write(adata, key, "niches", {"info": _json(info)})
+    _write(adata, key, "niches", {"info": _json(asdict(info))})
 
 
 def write_fit(adata: AnnData, key: str, info: FitInfo, fit: Fit) -> None:
-    _write(adata, key, "fit", {"info": _json(info), **_flatten(fit)})
+    _write(adata, key, "fit", {"info": _json(asdict(info)), **_flatten(fit)})
 
 
 def write_results(adata: AnnData, key: str, results: Results) -> None:
@@ -103,6 +124,12 @@ def write_results(adata: AnnData, key: str, results: Results) -> None:
 
 def write_calibrations(adata: AnnData, key: str, calibrations: dict[str, Calibration]) -> None:
     _write(adata, key, "calibrate", {test: _flatten(calibration) for test, calibration in calibrations.items()})
+
+
+def write_answer(
+    adata: AnnData, key: str, step: str, table: pd.DataFrame, excluded: pd.DataFrame, arguments: Mapping[str, Any]
+) -> None:
+    _write(adata, key, step, _flatten(Answer(table, excluded, _json(arguments))))
 
 
 def read_niche_info(adata: AnnData, key: str) -> NicheInfo:
@@ -125,43 +152,68 @@ def read_results(adata: AnnData, key: str) -> Results:
 
 def read_calibrations(adata: AnnData, key: str) -> dict[str, Calibration]:
     """By test, for those that have one."""
-    return {test: _restore(Calibration, entry) for test, entry in adata.uns[key].get("calibrate", {}).items()}
+    entries = _read(adata, key, "calibrate") if has(adata, key, "calibrate") else {}
+    return {test: _restore(Calibration, entry) for test, entry in entries.items()}
 
 
-def is_tested(adata: AnnData, key: str) -> bool:
-    return "test" in adata.uns[key]
+def read_answer(adata: AnnData, key: str, step: str) -> Answer:
+    return _restore(Answer, _read(adata, key, step))
+
+
+def has(adata: AnnData, key: str, step: str) -> bool:
+    return _is_analysis(adata.uns.get(key)) and step in adata.uns[key]
+
+
+def only_answer(adata: AnnData, key: str) -> str | None:
+    """The step that a reader means when there is no fit to read."""
+    return None if has(adata, key, "fit") else next((step for step in ANSWERS if has(adata, key, step)), None)
+
+
+def _json(arguments: Mapping[str, Any]) -> str:
+    return json.dumps(arguments, ensure_ascii=False, default=np.generic.item)
 
 
 def _is_analysis(entry: Any) -> bool:
     return isinstance(entry, Mapping) and "format_version" in entry
 
 
+def _lineage(step: str | None) -> list[str]:
+    """The step, after all that it is made from."""
+    return [*_lineage(NEEDS[step]), step] if step else []
+
+
 def _write(adata: AnnData, key: str, step: str, entry: dict[str, Any]) -> None:
     """Store one step, and drop the steps that depended on it."""
-    kept = {earlier: adata.uns[key][earlier] for earlier in STEPS[: STEPS.index(step)]}
-    adata.uns[key] = {"format_version": FORMAT_VERSION, **kept, step: entry}
+    kept = {name: adata.uns[key][name] for name in NEEDS if has(adata, key, name) and step not in _lineage(name)}
+    adata.uns[key] = {"format_version": FORMAT_VERSION, **kept, step: entry | {"n_values": _n_values(entry)}}
 
 
-def _read(adata: AnnData, key: str, step: str) -> Mapping[str, Any]:
+def _n_values(entry: Mapping[str, Any]) -> int:
+    """How many values an entry holds: `concat` can keep some and drop others."""
+    return sum(_n_values(value) if isinstance(value, Mapping) else 1 for value in entry.values())
+
+
+def _read(adata: AnnData, key: str, step: str) -> dict[str, Any]:
     if not _is_analysis(adata.uns.get(key)):
         others = [name for name, entry in adata.uns.items() if _is_analysis(entry)]
         hint = f" Or name another analysis with `key=`: there are {listed(others)}." if others else ""
         cause = ", as `concat` leaves it" if position_key(key) in adata.obsm else ""
-        raise ValueError(f"uns has no analysis {key!r}{cause}. Run `tl.niches` on this object first.{hint}")
-    analysis = adata.uns[key]
-    if analysis["format_version"] > FORMAT_VERSION:
         raise ValueError(
-            f"uns[{key!r}] has format {analysis['format_version']}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade spide_scverse."
+            f"uns has no analysis {key!r}{cause}. Run `tl.{_lineage(step)[0]}` on this object first.{hint}"
         )
-    for needed in STEPS[: STEPS.index(step) + 1]:
-        if not analysis.get(needed) or (needed != "test" and "info" not in analysis[needed]):
+    _check_version(adata, key)
+    for needed in _lineage(step):
+        entry = dict(adata.uns[key].get(needed, {}))
+        if entry.pop("n_values", None) != _n_values(entry):
             raise ValueError(f"The analysis {key!r} has no result of `tl.{needed}`. Run that first.")
-    return analysis[step]
+    return entry
 
 
-def _json(info: Any) -> str:
-    return json.dumps(asdict(info), ensure_ascii=False, default=np.generic.item)
+def _check_version(adata: AnnData, key: str) -> None:
+    if (version := adata.uns[key]["format_version"]) > FORMAT_VERSION:
+        raise ValueError(
+            f"uns[{key!r}] has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade spide_scverse."
+        )
 
 
 def _flatten(record: Any) -> dict[str, Any]:

@@ -1,10 +1,18 @@
 """What the scheduler is given: the user's settings, and the cohort as plain arrays."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from spide_scverse._arrays import Array
 from spide_scverse._cells.survey import Counts
 from spide_scverse._stats.study import Study
+
+Method = Literal["moderated", "sandwich", "mixed", "two_stage"]
+Random = Literal["intercept", "slope", "none"]
+DfMethod = Literal["satterthwaite", "between"]
+Stage1 = Literal["ols", "nb"]
+Combine = Literal["cauchy", "brown"]
+Procedure = Literal["bh", "hierarchical"]
 
 
 @dataclass(frozen=True)
@@ -12,23 +20,43 @@ class Settings:
     """The arguments of `tl.fit` that shape its results."""
 
     sample_key: str
-    condition: str | None
-    reference: str | None
-    interaction: str | None
-    interaction_reference: str | None
-    covariates: list[str]
-    within: str | None
-    index: list[str] | None
-    niche: list[str] | None
-    genes: list[str] | None
     sigmas: list[float]
-    layer: str | None
-    leakage: bool
-    min_cells: int
+    condition: str | None = None
+    reference: str | None = None
+    interaction: str | None = None
+    interaction_reference: str | None = None
+    covariates: list[str] = field(default_factory=list)
+    within: str | None = None
+    index: list[str] | None = None
+    niche: list[str] | None = None
+    genes: list[str] | None = None
+    layer: str | None = None
+    method: Method = "moderated"
+    random: Random = "intercept"
+    df_method: DfMethod = "satterthwaite"
+    stage1: Stage1 = "ols"
+    ridge: float = 0
+    leakage: bool = True
+    min_cells: int = 10
+    min_samples: int = 4
+    min_detected: int = 100
+    max_iter: int = 50
+    tol: float = 1e-3
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the cells get least squares, which takes any values and has no term for leakage."""
+        return self.method == "two_stage" and self.stage1 == "ols"
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `tl.test`."""
+
     min_samples: int
-    min_detected: int
-    max_iter: int
-    tol: float
+    weighted: bool = False
+    combine: Combine = "cauchy"
+    procedure: Procedure = "bh"
 
 
 @dataclass(frozen=True)
@@ -39,6 +67,7 @@ class Resources:
     device: str = "cpu"
     n_jobs: int | None = None
     progress: bool = False
+    client: Any = None  # of dask.distributed
 
 
 @dataclass(frozen=True)
@@ -46,6 +75,7 @@ class Cohort:
     """In the codes per cell, -1 stands for none."""
 
     counts: Counts
+    is_normalised: bool  # the values are not counts
     genes: list[str]
     is_gene: Array  # (genes,): False for control probes
     types: list[str]

@@ -8,7 +8,10 @@ import pandas as pd
 from spide_scverse._arrays import Array, join, members, membership
 from spide_scverse._fit.blocks import Estimates
 from spide_scverse._fit.cohort import Cohort, Settings
+from spide_scverse._fit.context import Shared
+from spide_scverse._fit.flat import IndexResponses, celltype_responses, overall_responses
 from spide_scverse._fit.index_cells import IndexCells
+from spide_scverse._fit.levels import Levels
 from spide_scverse._fit.plan import IndexPlan, Plan
 from spide_scverse._fit.record import Fit, GeneFits, IndexFits, Status
 from spide_scverse._stats.centring import typical
@@ -20,16 +23,26 @@ from spide_scverse._stats.study import Study, condition_regression
 class IndexResult:
     """What the pilot of an index type found, and each block's genes and estimates."""
 
-    leak_rate: Array
-    slope_variance: Array
+    shared: Shared
     genes: list[Array]
     estimates: list[Estimates]
 
 
-def gather(cohort: Cohort, plan: Plan, settings: Settings, results: list[IndexResult]) -> Fit:
-    pairs = list(zip(plan.index, results, strict=True))
-    index = join([_index_fit(cohort, index.cells, result) for index, result in pairs], np.stack)
-    fit = Fit(
+def assemble(cohort: Cohort, plan: Plan, settings: Settings, results: list[IndexResult]) -> Fit:
+    """The record, with nothing centred but the flat responses."""
+    gene_fits, index_fits, flat = [], [], []
+    for number, (index, result) in enumerate(zip(plan.index, results, strict=True)):
+        genes = np.concatenate(result.genes)
+        estimates = {name: values[np.argsort(genes)] for name, values in vars(join(result.estimates)).items()}
+        genes, mixed = np.sort(genes), estimates.pop("flat")[:, 1:, (len(settings.sigmas) - 1) // 2]
+        levels = Levels.of(cohort, plan, index, result.shared.leak_rate, genes)
+        gene_fits.append(_gene_fits(number, index, genes, estimates))
+        index_fits.append(_index_fit(cohort, index.cells, result.shared))
+        if settings.method != "mixed":
+            index_fits[-1].variances[:, 0], mixed = levels.variance, None
+        flat.append(IndexResponses.of(cohort, index, genes, levels, settings.method, mixed))
+    return Fit(
+        method=settings.method,
         gene_names=cohort.genes,
         type_names=cohort.types,
         niche_names=cohort.niches,
@@ -39,16 +52,17 @@ def gather(cohort: Cohort, plan: Plan, settings: Settings, results: list[IndexRe
         contrasts=_contrasts(cohort.study),
         arms=_arms(cohort.study),
         type_cells=plan.type_cells,
-        gene_totals=plan.gene_totals,
+        gene_totals=abs(plan.totals).sum(1),
         niche_of_type=cohort.niche_of_type,
-        genes=join([_gene_fits(number, *pair) for number, pair in enumerate(pairs)]),
-        index=index,
+        genes=join(gene_fits),
+        index=join(index_fits, np.stack),
+        celltype=celltype_responses(flat),
+        overall=overall_responses(flat, len(cohort.genes)),
         centre=np.empty(0),
         reference_centre=np.empty(0),
         marker_trend=np.empty(0),
-        leakage=settings.leakage,
+        leakage=settings.leakage and not cohort.is_normalised,
     )
-    return _centred(fit)
 
 
 def _contrasts(study: Study) -> pd.DataFrame:
@@ -63,10 +77,7 @@ def _arms(study: Study) -> Array:
     return np.array([(nobody, nobody), *((c.reference, c.other) for c in study.contrasts)])
 
 
-def _gene_fits(number: int, index: IndexPlan, result: IndexResult) -> GeneFits:
-    genes = np.concatenate(result.genes)
-    order = np.argsort(genes)
-    genes = genes[order]
+def _gene_fits(number: int, index: IndexPlan, genes: Array, estimates: dict[str, Array]) -> GeneFits:
     return GeneFits(
         index=np.full(len(genes), number, np.int32),
         gene=genes.astype(np.int32),
@@ -74,11 +85,11 @@ def _gene_fits(number: int, index: IndexPlan, result: IndexResult) -> GeneFits:
         background=np.isin(genes, index.background),
         mean_count=index.mean_count[genes].astype(np.float32),
         detected=(index.detected[genes] / len(index.cells.rows)).astype(np.float32),
-        **{name: values[order] for name, values in vars(join(result.estimates)).items()},
+        **estimates,
     )
 
 
-def _index_fit(cohort: Cohort, cells: IndexCells, result: IndexResult) -> IndexFits:
+def _index_fit(cohort: Cohort, cells: IndexCells, shared: Shared) -> IndexFits:
     study, bandwidths = cohort.study, range(len(cells.niches))
     varies = np.stack([cells.niche_varies(bandwidth) for bandwidth in bandwidths], 1)
     reference, other = _arms(study).swapaxes(0, 1)
@@ -97,13 +108,13 @@ def _index_fit(cohort: Cohort, cells: IndexCells, result: IndexResult) -> IndexF
         cell_type=np.array(cells.cell_type),
         own_niche=cohort.niche_of_type[cells.cell_type],
         n_cells=in_study(np.bincount(cells.unit)),
-        leak_rate=in_study(result.leak_rate),
+        leak_rate=in_study(shared.leak_rate),
         mean_reach=cells.reach.mean(0),
         reach_slopes=np.stack([cells.reach_slopes(bandwidth) for bandwidth in bandwidths]),
         niche_sd=sd,
         niche_range=np.stack([np.ptp(np.quantile(niches.columns, (0.1, 0.9), 0), 0) for niches in cells.niches]),
         niche_kurtosis=np.stack([np.square(niches.columns**2).mean(0, float) for niches in cells.niches]),
-        slope_variance=result.slope_variance,
+        variances=np.array(shared.variances),
         niche_shift=np.array([np.zeros_like(sd), *shift]) / np.where(sd > 0, sd, np.inf),
         n_samples=patients(reference | other | ~other.any(1, keepdims=True)),
         n_reference=patients(reference),
@@ -111,7 +122,7 @@ def _index_fit(cohort: Cohort, cells: IndexCells, result: IndexResult) -> IndexF
     )
 
 
-def _centred(fit: Fit) -> Fit:
+def centred(fit: Fit) -> Fit:
     genes = fit.genes
     centre = np.zeros(fit.index.n_samples.shape)
     reference_centre = np.zeros_like(centre[:, 1:])
@@ -119,7 +130,7 @@ def _centred(fit: Fit) -> Fit:
     background = members(np.where(genes.background, genes.index, -1))
     for contrast, bandwidth in np.ndindex(centre.shape[1:3]):
         at = (slice(None), contrast, bandwidth)
-        variance = np.maximum(genes.model_variance[at], genes.sandwich_variance[at])
+        variance = np.maximum(genes.model_variance[at], genes.variance[at])
         variance[fit.status(contrast, bandwidth) != Status.TESTED] = np.nan
         for index, rows in enumerate(background):
             if len(rows):

@@ -24,7 +24,7 @@ class Niches:
     @classmethod
     def of(cls, sigma: float, density: Array, stratum: Array, unit: Array) -> Self:
         logs = np.log1p(density, dtype=float)
-        return cls(sigma, *_standardise(_centred(stratum, logs), MIN_NICHE_SD), group_means(unit, logs))
+        return cls(sigma, *standardise(_centred(stratum, logs), MIN_NICHE_SD), group_means(unit, logs))
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class IndexCells:
     units: Array  # (units,): positions in the study
     xy: Array  # (cells, 2)
     nuisance: Array  # (cells, 1 + covariates): log depth, then covariates in SD; centred within strata
+    nuisance_level: Array  # (units, 1 + covariates): the mean before centring
     reach: Array  # (cells, types): 0 for the index type itself
     niches: list[Niches]
 
@@ -47,15 +48,16 @@ class IndexCells:
         rows = rows[np.lexsort((depth[rows], *cohort.xy[rows].T, cohort.stratum[rows]))]
         cell_type = int(cohort.cell_type[rows[0]])
         stratum, unit = group_codes(cohort.stratum[rows]), group_codes(cohort.unit[rows])
-        covariates, covariate_sd = _standardise(_centred(stratum, cohort.covariates[rows]), 1e-9)
-        nuisance = np.column_stack([_centred(stratum, np.log(depth[rows, None])), covariates[:, covariate_sd > 0]])
+        sd = standardise(_centred(stratum, cohort.covariates[rows]), 1e-9)[1]
+        nuisance = np.column_stack([np.log(depth[rows]), cohort.covariates[rows][:, sd > 0] / sd[sd > 0]])
+        centred, level = _centred(stratum, nuisance), group_means(unit, nuisance)
         niches = [
             Niches.of(sigma, values[rows], stratum, unit)
             for sigma, values in zip(sigmas, cohort.densities, strict=True)
         ]
         from_others = reach[rows] * (np.arange(reach.shape[1]) != cell_type)
         units = per_group(unit, cohort.unit[rows])
-        return cls(cell_type, rows, stratum, unit, units, cohort.xy[rows], nuisance, from_others, niches)
+        return cls(cell_type, rows, stratum, unit, units, cohort.xy[rows], centred, level, from_others, niches)
 
     def with_niches_of(self, cohort: Cohort, donor: Array) -> Self:
         """The same cells, each with the niches of its donor."""
@@ -87,7 +89,7 @@ def _centred(stratum: Array, values: Array) -> Array:
     return values - group_means(stratum, values)[stratum]
 
 
-def _standardise(centred: Array, min_sd: float) -> tuple[Array, Array]:
+def standardise(centred: Array, min_sd: float) -> tuple[Array, Array]:
     sd = np.sqrt((centred**2).mean(0))
     varies = sd >= min_sd
     return (centred / np.where(varies, sd, np.inf)).astype(np.float32), sd * varies

@@ -3,9 +3,8 @@
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from spide_scverse._arrays import Array, group_codes, members, shares
+from spide_scverse._arrays import Array, group_codes, labelled, members, shares
 from spide_scverse._fit.record import Fit
 from spide_scverse._stats.markers import exposure
 
@@ -24,24 +23,33 @@ def leak_columns(
     Only leakage in its own direction explains a pooled slope. Either arm could leak more, so leakage in either
     direction explains a difference.
     """
+    source, explained = leaked_slopes(fit, contrast, row, bandwidth, niche, estimate)
+    return {
+        "marker_ratio": fit.marker_ratio[row, niche],
+        "leak_source": labelled(source, fit.type_names),
+        "leak_suspect": (np.abs(explained) if contrast else explained * np.sign(estimate))
+        > SUSPECT_SHARE * np.abs(estimate),
+    }
+
+
+def leaked_slopes(
+    fit: Fit, contrast: int, row: Array, bandwidth: Array, niche: Array, direction: Array
+) -> tuple[Array, Array]:
+    """The likeliest source of leakage in some `direction` (-1 for none), and the slope that all sources could give."""
     index, gene, share = fit.genes.index[row], fit.genes.gene[row], shares(fit.gene_totals)
     source, explained = np.zeros(len(row), int), np.zeros(len(row))
     for rows in members(group_codes(index, bandwidth, niche)):
         k, b, j = index[rows[0]], bandwidth[rows[0]], niche[rows[0]]
-        rate = np.average(fit.index.leak_rate[k], weights=fit.index.n_cells[k])
+        rate = fit.index.leak_rate[k] @ fit.index.n_cells[k] / fit.index.n_cells[k].sum()
         mean, in_types = fit.genes.mean_count[row[rows]], share[:, gene[rows]].T
         own = np.maximum(mean - rate * in_types @ fit.index.mean_reach[k], mean / 4)
         plausible = max(rate, FAR_REACHING_RATE if fit.marker_trend[contrast, b] else MIN_PLAUSIBLE_RATE)
         by_source = plausible * in_types * fit.index.reach_slopes[k, b, :, j] / own[:, None]
-        trend = (
-            abs(fit.marker_trend[contrast, b]) * exposure(fit.marker_ratio[row[rows], j]) * fit.index.niche_sd[k, b, j]
+        trend = abs(fit.marker_trend[contrast, b]) * fit.index.niche_sd[k, b, j]
+        by_source += (
+            trend * exposure(fit.marker_ratio[row[rows], j, None]) * shares(in_types * (fit.niche_of_type == j))
         )
-        by_source += trend[:, None] * shares(in_types * (fit.niche_of_type == j))
-        by_source *= np.sign(by_source.sum(1) if contrast else estimate[rows])[:, None]
         explained[rows] = by_source.sum(1)
+        by_source *= np.sign((explained if contrast else direction)[rows, None])
         source[rows] = np.where(by_source.max(1) > 0, by_source.argmax(1), -1)
-    return {
-        "marker_ratio": fit.marker_ratio[row, niche],
-        "leak_source": pd.Categorical.from_codes(source, pd.Index(fit.type_names)),
-        "leak_suspect": explained > SUSPECT_SHARE * np.abs(estimate),
-    }
+    return source, explained

@@ -9,11 +9,10 @@ from tqdm import trange
 
 from spide_scverse._arrays import Array, members, permute_within
 from spide_scverse._cells.shuffles import shift_on_torus
-from spide_scverse._fit.cohort import Cohort, Resources, Settings
-from spide_scverse._fit.plan import Plan
+from spide_scverse._fit.analysis import Analysis
+from spide_scverse._fit.fitting import run
 from spide_scverse._fit.record import Fit
-from spide_scverse._fit.scheduler import run
-from spide_scverse._fit.testing import ContrastTest, run_tests
+from spide_scverse._fit.testing import ContrastTest
 from spide_scverse._stats.combining import empirical_fdp
 from spide_scverse._stats.relabelling import relabelled_contrasts
 
@@ -21,21 +20,6 @@ BAND_EDGES = (0.2, 0.5, 2)
 BANDS = ("mean below 0.2", "mean 0.2 to 0.5", "mean 0.5 to 2", "mean above 2")
 TAIL_P = 1e-4
 FDR = 0.05
-
-
-@dataclass(frozen=True)
-class Analysis:
-    """All that it takes to run the analysis again."""
-
-    cohort: Cohort
-    plan: Plan
-    settings: Settings
-    resources: Resources
-    min_samples: int
-    weighted: bool
-
-    def tests(self, fit: Fit) -> list[ContrastTest]:
-        return run_tests(fit, list(range(len(fit.sigmas))), self.min_samples, self.weighted)
 
 
 @dataclass(frozen=True)
@@ -98,12 +82,12 @@ def _outcome(fit: Fit, test: ContrastTest) -> Outcome:
             for one in test.bandwidths:
                 counts = np.isfinite(one.pvalue[genes]).sum(), (one.pvalue[genes] < TAIL_P).sum()
                 rows.append((by, name, fit.sigmas[one.bandwidth], one.inflation(genes), *counts))
-    weighted = test.weighted_pvalue
+    weighted = np.minimum(test.triplets.pvalue / test.weight, 1)
     return Outcome(
         pd.DataFrame(rows, columns=["by", "group", "sigma", "lambda", "n_tests", "n_tail"]),
         [
             weighted[np.isfinite(weighted) & (band == number)[:, None]].astype(np.float32)
             for number in range(len(BANDS))
         ],
-        bool((test.qvalue() <= FDR).any()),
+        bool((test.triplets.qvalue <= FDR).any()),
     )

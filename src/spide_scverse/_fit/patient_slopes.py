@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from spide_scverse._cells.evidence import Evidence
-from spide_scverse._fit.blocks import fit_cells, unit_designs
+from spide_scverse._fit.blocks import fit_cells
 from spide_scverse._fit.cohort import Cohort, Resources, Settings
+from spide_scverse._fit.context import Shared
 from spide_scverse._fit.plan import Plan
 from spide_scverse._fit.record import Fit
-from spide_scverse._fit.scheduler import Task, make_context, read_genes
+from spide_scverse._fit.scheduler import Scheduler, Task
 from spide_scverse._stats.across import UnitDesign, Weighted, across_patients, mean_slopes, weigh
 
 MIN_PRECISION = 1e-2
@@ -30,14 +31,17 @@ class Triplet(NamedTuple):
 def patient_slopes(cohort: Cohort, plan: Plan, settings: Settings, fit: Fit, triplet: Triplet) -> pd.DataFrame:
     """A row per fitted unit, where `plan` and `settings` hold this index type and bandwidth alone."""
     row, niche, contrast, bandwidth = triplet
-    index, context = fit.genes.index[row], make_context(cohort, plan.index[0], settings, Resources())
-    units, gene = context.cells.units, cohort.genes.index(fit.gene_names[fit.genes.gene[row]])
-    (genes,) = read_genes(cohort, plan, [Task(0, np.array([gene]))])
-    evidence = next(fit_cells(context, genes, fit.index.leak_rate[index, units])).evidence
-    variance = torch.tensor(fit.index.slope_variance[index, bandwidth])
-    weighted = weigh(evidence.information, evidence.weighted_slopes, variance)
-    slope, error = _own_slopes(evidence, variance, mean_slopes(weighted)[0], niche)
-    without = _without_each(weighted, unit_designs(context, 0)[contrast])[:, niche]
+    index, scheduler = fit.genes.index[row], Scheduler(cohort, plan, settings, Resources())
+    cells, gene = plan.index[0].cells, cohort.genes.index(fit.gene_names[fit.genes.gene[row]])
+    units = cells.units
+    shared = Shared(fit.index.leak_rate[index, units], fit.index.variances[index, [bandwidth]])
+    ((cell_fit,),) = scheduler.map(
+        [Task(0, np.array([gene]), lambda context, genes: list(fit_cells(context, genes, shared)))]
+    )
+    weighted, from_end = cell_fit.weighted(), niche - len(fit.niche_names)
+    column = len(cell_fit.variance) + from_end
+    slope, error = _own_slopes(cell_fit.evidence, cell_fit.variance, mean_slopes(weighted)[0], column)
+    without = _without_each(weighted, cell_fit.designs[contrast])[:, from_end]
 
     typical = np.array([fit.typical(number, bandwidth)[row, niche] for number in range(len(fit.contrasts))])
     condition = np.reshape([c.design[units, -1] for c in cohort.study.contrasts], (-1, len(units))).T
@@ -47,7 +51,7 @@ def patient_slopes(cohort: Cohort, plan: Plan, settings: Settings, fit: Fit, tri
         slope=(slope.numpy() - typical[0] - (condition - condition.mean(0)) @ typical[1:]) / sd,
         se=error.numpy() / sd,
         n_cells=fit.index.n_cells[index, units],
-        mean_niche=context.cells.niches[0].level[:, niche],
+        mean_niche=cells.niches[0].level[:, niche],
         contrast=fit.contrasts["contrast"].iloc[contrast],
         estimate_without=(without.numpy() - typical[contrast]) / sd / fit.contrasts["scale"].iloc[contrast],
     )

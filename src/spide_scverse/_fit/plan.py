@@ -36,7 +36,8 @@ class Plan:
     index: list[IndexPlan]
     library: Array  # (cells,)
     type_cells: Array  # (types, units): cells with counts
-    gene_totals: Array  # (types, genes)
+    totals: Array  # (types, units, genes)
+    totalled_cells: Array  # (types, units): those that lack a covariate as well
     profile: Array  # (units, types, genes): each gene's share of the counts
     exclusions: list[Exclusion]
 
@@ -58,12 +59,12 @@ def make_plan(cohort: Cohort, settings: Settings) -> Plan:
 
     mean_count = np.einsum("ku,kug->kg", fitted, totals) / (with_counts * fitted).sum(1, keepdims=True).clip(1)
     index_type = np.where(usable & fitted.ravel()[group], cohort.cell_type, -1)
-    depth, detected = depths_and_detection(cohort.counts, index_type, cohort.is_gene / (mean_count + 1))
+    depth, detected = depths_and_detection(cohort.counts, index_type, cohort.is_gene / (abs(mean_count) + 1))
     contact = reach(cohort.xy, np.where(group >= 0, cohort.section, -1), cohort.cell_type, library, n_types)
-    gene_totals = totals.sum(1)
+    gene_totals = abs(totals).sum(1)
     # One typical cell of each type is added to every unit, which gives a profile where the unit has none.
     profile = (
-        shares(totals + (gene_totals / with_counts.sum(1, keepdims=True).clip(1))[:, None])
+        shares(abs(totals) + (gene_totals / with_counts.sum(1, keepdims=True).clip(1))[:, None])
         .swapaxes(0, 1)
         .astype(np.float32)
     )
@@ -73,13 +74,15 @@ def make_plan(cohort: Cohort, settings: Settings) -> Plan:
         if len(rows):
             cells = IndexCells.of(cohort, rows, depth, contact, settings.sigmas)
             leaked = cells.reach.mean(0) @ shares(gene_totals)
-            plan = _choose_genes(cohort, settings, cells, mean_count[k], detected[k] * cohort.is_gene, leaked)
+            plan = _choose_genes(
+                cohort, settings, cells, abs(mean_count[k]).clip(1e-6), detected[k] * cohort.is_gene, leaked
+            )
             if len(plan.reported):
                 plans.append(plan)
             else:
                 reason = "no gene asked for is detected in enough cells"
                 exclusions.append(Exclusion("index type", reason, cohort.types[k], cohort.types[k], len(rows)))
-    return Plan(plans, library, type_cells, gene_totals, profile, exclusions)
+    return Plan(plans, library, type_cells, totals, with_counts, profile, exclusions)
 
 
 def _fitted_units(cohort: Cohort, settings: Settings, type_cells: Array) -> tuple[Array, list[Exclusion]]:
@@ -112,7 +115,8 @@ def _choose_genes(
     lots = [crc32(cohort.genes[gene].encode()) for gene in eligible]
     pilot = np.sort(eligible[np.argsort(lots)[:PILOT_GENES]])
     leak_information = leaked[eligible] ** 2 / (mean_count[eligible] * (1 + 0.3 * mean_count[eligible]))
-    leak_genes = np.sort(eligible[np.argsort(-leak_information)[: LEAK_GENES * settings.leakage]])
+    n_leak_genes = LEAK_GENES if settings.leakage and not settings.is_linear else 0
+    leak_genes = np.sort(eligible[np.argsort(-leak_information)[:n_leak_genes]])
     if settings.genes is None:
         return IndexPlan(cells, mean_count, detected, eligible, eligible, pilot, leak_genes)
     named = np.flatnonzero(np.isin(cohort.genes, settings.genes) & (detected >= min(enough, MIN_DETECTED_IF_NAMED)))

@@ -14,7 +14,7 @@ import pandas as pd
 from spide_scverse._arrays import Array, membership, shares
 from spide_scverse._stats.markers import exposure
 
-MIN_DF = 2
+MIN_DF = {"moderated": 2, "sandwich": 2, "two_stage": 1, "mixed": 1}
 MAX_MODEL_VARIANCE = 100
 
 
@@ -52,10 +52,11 @@ class GeneFits:
     detected: Array  # (rows,): the share of index cells with a count
     converged: Array  # (rows, bandwidths)
     dispersion: Array  # (rows, bandwidths)
+    working_dispersion: Array  # (rows, bandwidths)
     tile_variance: Array  # (rows, bandwidths)
     estimate: Array  # (rows, contrasts, bandwidths, niches), not centred
     model_variance: Array  # (rows, contrasts, bandwidths, niches)
-    sandwich_variance: Array  # (rows, contrasts, bandwidths, niches)
+    variance: Array  # (rows, contrasts, bandwidths, niches): the method's own, before any moderation
     df: Array  # (rows, contrasts, bandwidths, niches)
     reference_slope: Array  # (rows, contrasts - 1, bandwidths, niches), not centred
 
@@ -73,7 +74,7 @@ class IndexFits:
     niche_sd: Array  # (index, bandwidths, niches): 0 for a niche that does not vary
     niche_range: Array  # (index, bandwidths, niches): from the 10th to the 90th percentile, in SD
     niche_kurtosis: Array  # (index, bandwidths, niches)
-    slope_variance: Array  # (index, bandwidths, niches)
+    variances: Array  # (index, bandwidths, 1 + niches): between units, of the level and of each slope
     niche_shift: Array  # (index, contrasts, bandwidths, niches)
     n_samples: Array  # (index, contrasts, bandwidths, niches): patients in whom the niche varies
     n_reference: Array  # (index, contrasts, bandwidths, niches)
@@ -81,7 +82,19 @@ class IndexFits:
 
 
 @dataclass(frozen=True)
+class Responses:
+    """Flat responses to the condition, all (rows, contrasts - 1), and NaN where there is no test."""
+
+    estimate: Array  # centred
+    model_variance: Array
+    variance: Array
+    df: Array
+    leaked: Array  # the estimate that leakage alone could give
+
+
+@dataclass(frozen=True)
 class Fit:
+    method: str
     gene_names: list[str]
     type_names: list[str]
     niche_names: list[str]
@@ -95,12 +108,11 @@ class Fit:
     niche_of_type: Array  # (types,)
     genes: GeneFits
     index: IndexFits
+    celltype: Responses  # a row per row of `genes`
+    overall: Responses  # a row per gene
     centre: Array  # (index, contrasts, bandwidths, niches): the typical gene's estimate
     reference_centre: Array  # (index, contrasts - 1, bandwidths, niches)
-
-    marker_trend: (
-        Array  # (contrasts, bandwidths): the slope per unit of log1p niche that leakage leaves in a pure marker
-    )
+    marker_trend: Array  # (contrasts, bandwidths): the slope per log1p niche that leakage leaves in a pure marker
     leakage: bool  # whether that trend is removed
 
     @property
@@ -141,6 +153,6 @@ class Fit:
             Status.CONSTANT_NICHE: index.niche_sd[genes.index, bandwidth] == 0,
             Status.EMPTY_ARM: (smaller_arm[genes.index] < 2) & self.contrasts["has_arms"].iloc[contrast],
             Status.NOT_ESTIMABLE: ~((variance > 0) & (variance < MAX_MODEL_VARIANCE)),
-            Status.FEW_DF: ~(genes.df[at] >= MIN_DF),
+            Status.FEW_DF: ~(genes.df[at] >= MIN_DF[self.method]),
         }
         return np.select(list(reasons.values()), list(reasons), Status.TESTED).astype(np.int8)

@@ -1,9 +1,11 @@
 """The tables that users read, from the record of a fit and its tests."""
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 import pandas as pd
 
-from spide_scverse._arrays import Array
+from spide_scverse._arrays import labelled
 from spide_scverse._fit.leak_flags import leak_columns
 from spide_scverse._fit.record import Fit
 from spide_scverse._fit.testing import BandwidthTest, ContrastTest
@@ -18,7 +20,20 @@ def of_test(fit: Fit, tests: list[ContrastTest], name: str) -> list[ContrastTest
 
 def triplet_table(fit: Fit, tests: list[ContrastTest]) -> pd.DataFrame:
     """The tested triplets of some contrasts, by p-value."""
-    return pd.concat([_triplets(fit, test) for test in tests]).sort_values("pvalue", kind="stable", ignore_index=True)
+    return by_pvalue([_triplets(fit, test) for test in tests])
+
+
+def level_tables(fit: Fit, tests: list[ContrastTest]) -> dict[str, pd.DataFrame]:
+    """The tables of some contrasts at each level of the hierarchy."""
+    triplets = [_triplets(fit, test) for test in tests]
+    by_index, by_gene = zip(*(_rolled_up(fit, *pair) for pair in zip(tests, triplets, strict=True)), strict=True)
+    return {"triplet": by_pvalue(triplets), "index": by_pvalue(by_index), "gene": by_pvalue(by_gene)}
+
+
+def by_pvalue(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    table = pd.concat(tables)
+    categories = dict.fromkeys(tables[0].select_dtypes("category"), "category")
+    return table.astype(categories).sort_values("pvalue", kind="stable", ignore_index=True)
 
 
 def inflation_table(fit: Fit, tests: list[ContrastTest], min_samples: int) -> pd.DataFrame:
@@ -29,7 +44,7 @@ def inflation_table(fit: Fit, tests: list[ContrastTest], min_samples: int) -> pd
 
 def _triplets(fit: Fit, test: ContrastTest) -> pd.DataFrame:
     genes, contrast = fit.genes, test.contrast
-    row, niche = np.nonzero(np.isfinite(test.pvalue))
+    row, niche = np.nonzero(np.isfinite(test.triplets.pvalue))
     pvalues, index = np.stack([one.pvalue[row, niche] for one in test.bandwidths], -1), genes.index[row]
     best = np.nan_to_num(pvalues, nan=2).argmin(-1)
     bandwidth = np.array([one.bandwidth for one in test.bandwidths])[best]
@@ -44,12 +59,12 @@ def _triplets(fit: Fit, test: ContrastTest) -> pd.DataFrame:
 
     pair = index, contrast, bandwidth, niche
     scale, sd = fit.contrasts["scale"].iloc[contrast], fit.index.niche_sd[index, bandwidth, niche]
-    per_sd, pvalue = centred / scale, test.pvalue[row, niche]
+    per_sd, pvalue = centred / scale, test.triplets.pvalue[row, niche]
     columns = {
-        "gene": _labels(genes.gene[row], fit.gene_names),
-        "index_type": _labels(index, fit.index_names),
-        "niche_type": _labels(niche, fit.niche_names),
-        "contrast": _contrast_labels(fit, contrast, len(row)),
+        "gene": labelled(genes.gene[row], fit.gene_names),
+        "index_type": labelled(index, fit.index_names),
+        "niche_type": labelled(niche, fit.niche_names),
+        "contrast": contrast_labels(fit, contrast, len(row)),
         "sigma": fit.sigmas[bandwidth],
         "estimate": per_sd / sd,
         "se": error / scale / sd,
@@ -60,7 +75,7 @@ def _triplets(fit: Fit, test: ContrastTest) -> pd.DataFrame:
         "stat": signed_statistic(pvalue, per_sd),
         "df": genes.df[row, contrast, bandwidth, niche],
         "pvalue": pvalue,
-        "qvalue": test.qvalue()[row, niche],
+        "qvalue": test.triplets.qvalue[row, niche],
         "weight": test.weight[row, niche],
         "n_bandwidths": (agrees & (pvalues < ALPHA)).sum(-1),
         "n_samples": fit.index.n_samples[pair],
@@ -80,12 +95,30 @@ def _triplets(fit: Fit, test: ContrastTest) -> pd.DataFrame:
     return pd.DataFrame(columns | leak_columns(fit, contrast, row, bandwidth, niche, centred))
 
 
+def _rolled_up(fit: Fit, test: ContrastTest, triplets: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    """Per (gene, index type), then per gene: the combined test, its direction, and its strongest triplet."""
+    row, pvalue = np.nonzero(np.isfinite(test.triplets.pvalue))[0], triplets["pvalue"].to_numpy()
+    order, up = np.argsort(pvalue, kind="stable"), triplets["estimate"].to_numpy() > 0
+    for group, family in ((row, test.by_index), (fit.genes.gene[row], test.by_gene)):
+        found, first, n_tests = np.unique(group[order], return_index=True, return_counts=True)
+        best, clear = order[first], pvalue * np.bincount(group)[group] < ALPHA
+        both_ways = (np.bincount(group, clear & up) * np.bincount(group, clear & ~up))[found] > 0
+        strongest = triplets.iloc[best]
+        yield strongest[["gene", "index_type", "niche_type", "contrast", "sigma", "estimate"]].assign(
+            direction=labelled(np.where(both_ways, 2, up[best]), ["down", "up", "mixed"]),
+            pvalue=family.pvalue[found],
+            qvalue=family.qvalue[found],
+            n_tests=n_tests,
+            leak_suspect=strongest["leak_suspect"],
+        )
+
+
 def _inflation(fit: Fit, contrast: int, test: BandwidthTest) -> pd.DataFrame:
     index, type_cells = np.arange(len(fit.index_names)), fit.type_cells[fit.index.cell_type]
     return pd.DataFrame(
         {
-            "index_type": _labels(index, fit.index_names),
-            "contrast": _contrast_labels(fit, contrast, len(index)),
+            "index_type": labelled(index, fit.index_names),
+            "contrast": contrast_labels(fit, contrast, len(index)),
             "sigma": fit.sigmas[test.bandwidth],
             "lambda": [test.inflation(fit.genes.index == number) for number in index],
             "n_tests": np.bincount(fit.genes.index, np.isfinite(test.pvalue).sum(1)).astype(int),
@@ -96,11 +129,7 @@ def _inflation(fit: Fit, contrast: int, test: BandwidthTest) -> pd.DataFrame:
     )
 
 
-def _labels(codes: Array, names: list[str]) -> pd.Categorical:
-    return pd.Categorical.from_codes(codes, pd.Index(names))
-
-
-def _contrast_labels(fit: Fit, contrast: int, n: int) -> pd.Categorical:
+def contrast_labels(fit: Fit, contrast: int, n: int) -> pd.Categorical:
     name, test = fit.contrasts[["contrast", "test"]].iloc[contrast]
     names = fit.contrasts["contrast"][fit.contrasts["test"] == test].tolist()
-    return _labels(np.full(n, names.index(name)), names)
+    return labelled(np.full(n, names.index(name)), names)

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import false_discovery_control
 
-from spide_scverse._arrays import Array
+from spide_scverse._arrays import Array, members
+from spide_scverse._fit.cohort import Options
 from spide_scverse._fit.record import Fit, Status
 from spide_scverse._stats.centring import centre_variance
-from spide_scverse._stats.combining import cauchy, inflation, signed_statistic
+from spide_scverse._stats.combining import brown, cauchy, inflation, signed_statistic, squared_correlations
+from spide_scverse._stats.fdr import benjamini_hochberg, hierarchical
 from spide_scverse._stats.markers import SCATTER
 from spide_scverse._stats.moderation import Triplets, VariancePosterior
 from spide_scverse._stats.weights import fdr_weights
@@ -25,10 +26,19 @@ class BandwidthTest:
     posterior: VariancePosterior
     estimate: Array  # (rows, niches), centred
     pvalue: Array  # (rows, niches): NaN for triplets that are not tested or not reported
+    panel_pvalue: Array  # (rows, niches): with those that are not reported
 
     def inflation(self, rows: Array) -> float:
         pvalues = self.pvalue[rows]
         return inflation(pvalues[np.isfinite(pvalues)])
+
+
+@dataclass(frozen=True)
+class Family:
+    """The tests of one level of the hierarchy."""
+
+    pvalue: Array
+    qvalue: Array
 
 
 @dataclass(frozen=True)
@@ -37,33 +47,65 @@ class ContrastTest:
 
     contrast: int
     bandwidths: list[BandwidthTest]
-    pvalue: Array  # (rows, niches)
     weight: Array  # (rows, niches)
-
-    @property
-    def weighted_pvalue(self) -> Array:
-        return np.minimum(self.pvalue / self.weight, 1)
-
-    def qvalue(self) -> Array:
-        """Weighted Benjamini-Hochberg (rows, niches)."""
-        qvalue = self.weighted_pvalue
-        tested = np.isfinite(qvalue)
-        qvalue[tested] = false_discovery_control(qvalue[tested])
-        return qvalue
+    triplets: Family  # (rows, niches)
+    by_index: Family  # (rows,)
+    by_gene: Family  # (genes,)
 
 
-def run_tests(fit: Fit, bandwidths: list[int], min_samples: int, weighted: bool) -> list[ContrastTest]:
+def run_tests(fit: Fit, bandwidths: list[int], options: Options) -> list[ContrastTest]:
     """Every contrast, the pooled one first."""
-    enough = fit.patients(fit.index.n_cells > 0) >= min_samples
+    enough = tested_index_types(fit, options)
     tests = [[_at_bandwidth(fit, contrast, b, enough) for b in bandwidths] for contrast in range(len(fit.contrasts))]
     pvalues = [cauchy(np.stack([one.pvalue for one in test], -1)) for test in tests]
     weights = [np.ones_like(pvalue) for pvalue in pvalues]
-    if weighted and len(tests) > 1:
+    if options.weighted and options.procedure == "bh" and len(tests) > 1:
         statistics = [signed_statistic(pvalue, _direction(test)) for pvalue, test in zip(pvalues, tests, strict=True)]
         for contrast, (name, own) in enumerate(zip(fit.contrasts["test"], statistics, strict=True)):
             tested, others = np.isfinite(own), statistics[:1] if contrast else statistics[1:]
             weights[contrast][tested] = np.mean([fdr_weights(name, own[tested], z[tested]) for z in others], 0)
-    return [ContrastTest(number, *parts) for number, parts in enumerate(zip(tests, pvalues, weights, strict=True))]
+    return [
+        ContrastTest(number, test, weight, *_families(fit, test, pvalue, weight, options))
+        for number, (test, pvalue, weight) in enumerate(zip(tests, pvalues, weights, strict=True))
+    ]
+
+
+def tested_index_types(fit: Fit, options: Options) -> Array:
+    return fit.patients(fit.index.n_cells > 0) >= options.min_samples
+
+
+def _families(fit: Fit, tests: list[BandwidthTest], pvalue: Array, weight: Array, options: Options) -> list[Family]:
+    if options.combine == "brown":
+        combined = zip(*(_by_brown(fit, test) for test in tests), strict=True)
+        by_index, by_gene = (cauchy(np.stack(level, -1)) for level in combined)
+    else:
+        by_index = cauchy(pvalue)
+        by_gene = cauchy(_per_gene(fit, by_index))
+    if options.procedure == "hierarchical":
+        gene_q, *within = hierarchical(by_gene, _per_gene(fit, by_index), _per_gene(fit, pvalue))
+        index_q, triplet_q = (qvalue[fit.genes.gene, fit.genes.index] for qvalue in within)
+    else:
+        gene_q, index_q = benjamini_hochberg(by_gene), benjamini_hochberg(by_index)
+        triplet_q = benjamini_hochberg(np.minimum(pvalue / weight, 1).ravel()).reshape(pvalue.shape)
+    return [Family(pvalue, triplet_q), Family(by_index, index_q), Family(by_gene, gene_q)]
+
+
+def _per_gene(fit: Fit, values: Array) -> Array:
+    """Values (rows, ...) as (genes, index types, ...)."""
+    spread = np.full((len(fit.gene_names), len(fit.index_names), *values.shape[1:]), np.nan)
+    spread[fit.genes.gene, fit.genes.index] = values
+    return spread
+
+
+def _by_brown(fit: Fit, test: BandwidthTest) -> tuple[Array, Array]:
+    """Per row and per gene, with the correlations that the statistics have over the panel."""
+    statistics, n_niches = signed_statistic(test.panel_pvalue, test.estimate), len(fit.niche_names)
+    squared = squared_correlations(_per_gene(fit, statistics).reshape(len(fit.gene_names), -1))
+    by_index = np.empty(len(statistics))
+    for index, rows in enumerate(members(fit.genes.index)):
+        own = slice(index * n_niches, (index + 1) * n_niches)
+        by_index[rows] = brown(test.pvalue[rows], squared[own, own])
+    return by_index, brown(_per_gene(fit, test.pvalue).reshape(len(fit.gene_names), -1), squared)
 
 
 def _direction(tests: list[BandwidthTest]) -> Array:
@@ -77,7 +119,7 @@ def _at_bandwidth(fit: Fit, contrast: int, bandwidth: int, index_tested: Array) 
     row, niche = np.nonzero(tested)
     at, pair = (row, contrast, bandwidth, niche), genes.index[row].astype(int) * tested.shape[1] + niche
     model_variance = genes.model_variance[at].astype(float)
-    sandwich_variance = np.maximum(genes.sandwich_variance[at], 1e-6 * model_variance)
+    sandwich_variance = np.maximum(genes.variance[at], 1e-6 * model_variance)
     # All patients share these two errors, so the sandwich cannot see them.
     unseen = centre_variance(np.maximum(model_variance, sandwich_variance), pair, genes.background[row])
     unseen += (SCATTER * fit.leftover(contrast, bandwidth)[tested]) ** 2
@@ -94,11 +136,11 @@ def _at_bandwidth(fit: Fit, contrast: int, bandwidth: int, index_tested: Array) 
         background=genes.background[row],
     )
     estimate = genes.estimate[:, contrast, bandwidth] - fit.typical(contrast, bandwidth)
-    posterior = VariancePosterior.learn(triplets)
+    posterior = VariancePosterior.learn(triplets, fit.method == "moderated")
     pvalue = np.full(tested.shape, np.nan)
     pvalue[tested] = posterior.pvalue(estimate[tested])
-    pvalue[~(genes.reported[:, None] & fit.niche_reported)] = np.nan
-    return BandwidthTest(bandwidth, np.cumsum(tested).reshape(tested.shape) - 1, posterior, estimate, pvalue)
+    reported = np.where(genes.reported[:, None] & fit.niche_reported, pvalue, np.nan)
+    return BandwidthTest(bandwidth, np.cumsum(tested).reshape(tested.shape) - 1, posterior, estimate, reported, pvalue)
 
 
 def _tail_df(fit: Fit, row: Array, bandwidth: int, niche: Array) -> Array:

@@ -7,8 +7,6 @@ from torch import Tensor
 
 from spide_scverse._arrays import chunks, join
 
-SLOPE_VARIANCE_STEPS = 4
-MAX_GENE_INFLUENCE = 4.0
 CHUNK_ELEMENTS = {"cpu": 2**19, "cuda": 2**26}
 
 
@@ -31,16 +29,29 @@ class UnitDesign:
     tested: Tensor  # (tests,)
     patient: Tensor  # (units,), numbered from 0
     paired: bool = False  # whether each patient has slopes of their own
+    ridge: Tensor | float = 0  # (coefficients,)
+    bias_reduced: bool = True
 
 
 @dataclass(frozen=True)
 class Contrasts:
-    """All (genes, tests). What cannot be estimated is NaN."""
+    """What cannot be estimated is NaN."""
 
-    estimate: Tensor
-    model_variance: Tensor
-    sandwich_variance: Tensor
-    df: Tensor
+    estimate: Tensor  # (genes, tests)
+    model_variance: Tensor  # (genes, tests)
+    variance: Tensor  # (genes, tests)
+    df: Tensor  # (genes, tests)
+    errors: Tensor  # (genes, tests, patients): each patient's part in the error; their squares sum to the sandwich
+
+
+@dataclass(frozen=True)
+class LeastSquares:
+    matrix: Tensor  # ([genes,] units, niches, coefficients): the design, less the patients' own slopes if paired
+    weighted_design: Tensor  # (genes, units, niches, coefficients)
+    inverse: Tensor  # (genes, coefficients, coefficients)
+    estimable: Tensor  # (genes, coefficients)
+    coefficients: Tensor  # (genes, coefficients)
+    residual: Tensor  # (genes, units, niches), times the precision
 
 
 def weigh(information: Tensor, weighted_slopes: Tensor, slope_variance: Tensor) -> Weighted:
@@ -51,25 +62,6 @@ def weigh(information: Tensor, weighted_slopes: Tensor, slope_variance: Tensor) 
     return Weighted(both[..., :-1].contiguous(), both[..., -1].contiguous())
 
 
-def slope_variance(information: Tensor, weighted_slopes: Tensor, design: UnitDesign) -> Tensor:
-    """A moment estimate of the variance of each niche's slope between units, shared by the genes."""
-    variance = information.new_full(information.shape[-1:], 1e-3)
-    for _ in range(SLOPE_VARIANCE_STEPS):
-        excess, squared_size = torch.zeros_like(variance), torch.zeros_like(variance)
-        for genes in _gene_chunks(information, design):
-            weighted = weigh(information[genes], weighted_slopes[genes], variance)
-            fit = _regress(weighted, design.matrix)
-            explained = (
-                fit.weighted_design * (fit.weighted_design.flatten(1, 2) @ fit.inverse).view_as(fit.weighted_design)
-            ).sum(-1)
-            expected = weighted.precision.diagonal(0, -2, -1) - explained
-            size = expected.square().sum(1).sqrt()
-            excess += torch.minimum((fit.residual.square() - expected).sum(1), MAX_GENE_INFLUENCE * size).sum(0)
-            squared_size += size.square().sum(0)
-        variance = (variance + excess / squared_size.clamp_min(1e-6)).clamp(0, 10)
-    return variance
-
-
 def mean_slopes(weighted: Weighted) -> Tensor:
     """The precision-weighted mean of the units' slopes (genes, niches)."""
     return (_pseudo_inverse(weighted.precision.sum(1))[0] @ weighted.slopes.sum(1)[..., None])[..., 0]
@@ -77,19 +69,21 @@ def mean_slopes(weighted: Weighted) -> Tensor:
 
 def across_patients(weighted: Weighted, design: UnitDesign) -> Contrasts:
     """Estimate the tested coefficients, with patients as the independent clusters."""
-    return join([_sandwich(weighted[genes], design) for genes in _gene_chunks(weighted.precision, design)], torch.cat)
+    return join([_sandwich(weighted[genes], design) for genes in gene_chunks(weighted.precision, design)], torch.cat)
 
 
-@dataclass(frozen=True)
-class _Regression:
-    weighted_design: Tensor  # (genes, units, niches, coefficients)
-    inverse: Tensor  # (genes, coefficients, coefficients)
-    estimable: Tensor  # (genes, coefficients)
-    coefficients: Tensor  # (genes, coefficients)
-    residual: Tensor  # (genes, units, niches)
+def least_squares(weighted: Weighted, design: UnitDesign) -> LeastSquares:
+    matrix = _within_patients(weighted, design) if design.paired else design.matrix
+    weighted_design, rows = weighted.precision @ matrix, matrix.flatten(-3, -2)
+    information = rows.mT @ weighted_design.flatten(1, 2)
+    information.diagonal(0, -2, -1).add_(design.ridge)
+    inverse, estimable = _pseudo_inverse(information)
+    coefficients = weighted.slopes.flatten(1)[:, None] @ rows @ inverse
+    residual = weighted.slopes - (weighted_design.flatten(1, 2) @ coefficients.mT).view_as(weighted.slopes)
+    return LeastSquares(matrix, weighted_design, inverse, estimable, coefficients[:, 0], residual)
 
 
-def _gene_chunks(precision: Tensor, design: UnitDesign) -> list[slice]:
+def gene_chunks(precision: Tensor, design: UnitDesign) -> list[slice]:
     return chunks(len(precision), CHUNK_ELEMENTS[precision.device.type] // design.matrix.numel())
 
 
@@ -98,15 +92,6 @@ def _pseudo_inverse(matrix: Tensor) -> tuple[Tensor, Tensor]:
     ridge = 1e-11 * matrix.diagonal(0, -2, -1).amax(-1, keepdim=True) + 1e-20
     inverse = torch.linalg.inv_ex(matrix + torch.diag_embed(ridge.expand(matrix.shape[:-1])))[0]
     return inverse, (ridge * inverse.diagonal(0, -2, -1)).abs() < 1e-5
-
-
-def _regress(weighted: Weighted, matrix: Tensor) -> _Regression:
-    weighted_design = weighted.precision @ matrix
-    rows = matrix.flatten(-3, -2)
-    inverse, estimable = _pseudo_inverse(rows.mT @ weighted_design.flatten(1, 2))
-    coefficients = weighted.slopes.flatten(1)[:, None] @ rows @ inverse
-    residual = weighted.slopes - (weighted_design.flatten(1, 2) @ coefficients.mT).view_as(weighted.slopes)
-    return _Regression(weighted_design, inverse, estimable, coefficients[:, 0], residual)
 
 
 def _per_patient(values: Tensor, patient: Tensor) -> Tensor:
@@ -124,10 +109,9 @@ def _within_patients(weighted: Weighted, design: UnitDesign) -> Tensor:
 
 
 def _sandwich(weighted: Weighted, design: UnitDesign) -> Contrasts:
-    matrix = _within_patients(weighted, design) if design.paired else design.matrix
-    fit = _regress(weighted, matrix)
+    fit = least_squares(weighted, design)
     n_genes, n_units, n_niches = weighted.slopes.shape
-    influence = (matrix.flatten(-3, -2) @ fit.inverse[..., design.tested]).reshape(n_genes, n_units, n_niches, -1)
+    influence = (fit.matrix.flatten(-3, -2) @ fit.inverse[..., design.tested]).reshape(n_genes, n_units, n_niches, -1)
     error = (influence * fit.residual[..., None]).sum(2)
     overlap = influence.mT @ fit.weighted_design
     variance = (overlap * fit.inverse[:, None, design.tested]).sum(-1)
@@ -147,5 +131,7 @@ def _sandwich(weighted: Weighted, design: UnitDesign) -> Contrasts:
     df = model.square() / (variance.square().sum(-1) + between.clamp_min(0))
     # A patient who alone determines a coefficient leaves no residual to show how far off they are.
     df = torch.where((variance * alone).sum(-1) > 0.01 * model, 0, df)
-    values = fit.coefficients[:, design.tested], model, (inflation * error.square()).sum(-1), df
-    return Contrasts(*(torch.where(fit.estimable[:, design.tested], value, torch.nan) for value in values))
+    errors = error * inflation.sqrt() if design.bias_reduced else error
+    values = fit.coefficients[:, design.tested], model, errors.square().sum(-1), df
+    estimate, model, sandwich, df = (torch.where(fit.estimable[:, design.tested], v, torch.nan) for v in values)
+    return Contrasts(estimate, model, sandwich, df, errors)

@@ -1,6 +1,7 @@
-"""From p-values to combined p-values, statistics, q-values and the inflation factor."""
+"""From p-values to combined p-values, statistics and the inflation factor."""
 
 import numpy as np
+import pandas as pd
 from scipy import special
 from scipy.stats import false_discovery_control
 
@@ -8,7 +9,20 @@ from spide_scverse._arrays import Array
 
 # A p-value near 1 would hide any small one.
 MAX_COMBINED_P = 0.99
+MIN_PVALUE = 1e-300
+MAX_CORRELATED_STATISTIC = 4
 MEDIAN_CHI_SQUARED = float(special.chdtri(1, 0.5))
+
+
+def student_pvalue(estimate: Array, variance: Array, df: Array) -> Array:
+    return (2 * special.stdtr(df, -np.abs(estimate) / np.sqrt(variance, dtype=float))).clip(MIN_PVALUE, 1)
+
+
+def student_errors(variance: Array, df: Array, alpha: Array | float) -> tuple[Array, Array]:
+    """Standard errors, and the half-widths of intervals at level 1 - alpha."""
+    # Quantiles are slow, and five digits of the df leave few distinct ones.
+    code, distinct = pd.factorize(np.exp(np.log(df, dtype=float).round(4)) + 1j * alpha, use_na_sentinel=False)
+    return np.sqrt(variance), -special.stdtrit(distinct.real, distinct.imag / 2)[code] * np.sqrt(variance)
 
 
 def cauchy(pvalues: Array) -> Array:
@@ -16,6 +30,25 @@ def cauchy(pvalues: Array) -> Array:
     n = np.isfinite(pvalues).sum(-1)
     total = np.nansum(1 / np.tan(np.pi * np.minimum(pvalues, MAX_COMBINED_P)), -1)
     return np.where(n > 1, np.arctan2(n, total) / np.pi, np.fmin.reduce(pvalues, -1))
+
+
+def brown(pvalues: Array, squared_correlation: Array) -> Array:
+    """Combine each row's two-sided p-values by Fisher's sum, read against a chi-squared with the same two moments."""
+    tested = np.isfinite(pvalues).astype(float)
+    covariance = 3.9 * squared_correlation + 0.1 * squared_correlation**2
+    n = np.where(tested.any(1), tested.sum(1), np.nan)
+    scale = np.maximum(((tested @ covariance) * tested).sum(1) / (4 * n), 1)
+    return special.chdtrc(2 * n / scale, -2 * np.nansum(np.log(pvalues), 1) / scale).clip(MIN_PVALUE, 1)
+
+
+def squared_correlations(statistics: Array) -> Array:
+    """Between the columns, over the rows that have both, less the part that is noise."""
+    known = np.isfinite(statistics).astype(float)
+    z = np.nan_to_num(statistics).clip(-MAX_CORRELATED_STATISTIC, MAX_CORRELATED_STATISTIC)
+    squares, n = (z**2).T @ known + 1e-12, known.T @ known
+    squared = (z.T @ z) ** 2 / (squares * squares.T)
+    # With too few rows to tell, the columns count as one.
+    return np.where(n > 2, squared - (1 - squared) / (n - 1).clip(1), 1)
 
 
 def signed_statistic(pvalue: Array, estimate: Array) -> Array:

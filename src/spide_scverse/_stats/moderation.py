@@ -15,6 +15,7 @@ from scipy import special, stats
 from torch import Tensor
 
 from spide_scverse._arrays import Array, chunks, group_codes, group_means
+from spide_scverse._stats.combining import MIN_PVALUE, student_errors, student_pvalue
 
 GRID = np.geomspace(0.1, 300, 48)
 FAR_TAIL = 2 * (GRID >= 0.8) / GRID / ((GRID >= 0.8) / GRID).sum()
@@ -24,7 +25,6 @@ EM_STEPS = 40
 # Below the first number of triplets the test is a t-test; it fades into the moderated test up to the second.
 FADE_TRIPLETS = (30, 200)
 ROWS_PER_CHUNK = 2048
-MIN_PVALUE = 1e-300
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,10 @@ class VariancePosterior:
     trust: float  # the weight of the mixture against the t-test
 
     @classmethod
-    def learn(cls, triplets: Triplets) -> Self:
+    def learn(cls, triplets: Triplets, moderated: bool = True) -> Self:
+        """Without moderation, this is a t-test on the sandwich variance."""
         learned = triplets.background
-        trust = float(np.interp(learned.sum(), FADE_TRIPLETS, (0, 1)))
+        trust = float(np.interp(learned.sum() * moderated, FADE_TRIPLETS, (0, 1)))
         scale, stratum, priors = triplets.model_variance, np.zeros(len(learned)), np.ones((1, len(GRID)))
         if trust:
             scale = _predicted_variance(triplets)
@@ -82,6 +83,8 @@ class VariancePosterior:
 
     def pvalue(self, estimate: Array) -> Array:
         """Each estimate is first drawn in from its t tail to the normal one."""
+        if not self.trust:
+            return student_pvalue(estimate, self.sandwich_variance, self.df)
         out = np.empty(len(estimate))
         for rows, part, weights in self._chunks():
             spread = part.tail_df * part._variance(weights)
@@ -90,6 +93,8 @@ class VariancePosterior:
 
     def errors(self, alpha: Array) -> tuple[Array, Array]:
         """Standard errors, and the half-widths of intervals: the estimates whose p-values would be `alpha`."""
+        if not self.trust:
+            return student_errors(self.sandwich_variance, self.df, alpha)
         error, half_width = np.empty(len(alpha)), np.empty(len(alpha))
         for rows, part, weights in self._chunks():
             error[rows] = np.sqrt(part._variance(weights))

@@ -69,6 +69,15 @@ def condition_regression(study: Study, contrast: Contrast, units: Array, level: 
     return Regression(np.hstack([levels, values]), np.append(shifted, niche), patient, contrast.paired), shift
 
 
+def mixed_regressions(study: Study, units: Array, n_terms: int) -> list[Regression]:
+    """One model with the condition and the covariates, with its intercept last and then each contrast last."""
+    ones, patient = np.ones((len(units), 1)), np.arange(len(units))
+    designs = [np.column_stack([study.covariates, contrast.design])[units] for contrast in study.contrasts]
+    centred = [columns - columns.mean(0) for columns in designs or [study.covariates[units]]]
+    orders = [(centred[0], ones), *((ones, columns) for columns in centred[: len(designs)])]
+    return [Regression(*_for_each_niche(np.hstack(order), n_terms), patient) for order in orders]
+
+
 def _for_each_niche(columns: Array, n_niches: int) -> tuple[Array, Array]:
     return columns.repeat(n_niches, 1), np.tile(np.arange(n_niches), columns.shape[1])
 

@@ -36,7 +36,7 @@ def calibration(
     >>> by_band = spide.get.calibration(adata).query("by == 'expression'")
     """
     adata = resolve_table(data, table_key)
-    test, calibrations = choose_test(test, store.read_results(adata, key).triplets), store.read_calibrations(adata, key)
+    test, calibrations = choose_test(test, store.read_results(adata, key).tables), store.read_calibrations(adata, key)
     if test not in calibrations:
         raise ValueError(f"The {test} test has no null. Run `tl.calibrate` with null='block' first.")
     return calibrations[test].table.reset_index(drop=True)

@@ -1,31 +1,43 @@
 from collections.abc import Sequence
+from typing import Literal
 
 import pandas as pd
+from anndata import AnnData
 
 from spide_scverse._data import store
-from spide_scverse._data.checks.arguments import choose_test, find_bandwidths
+from spide_scverse._data.checks.arguments import TESTS, check_choices, check_share, choose_test, find_bandwidths
+from spide_scverse._data.messages import require_known
 from spide_scverse._data.table import Data, resolve_table
+
+Level = Literal["triplet", "index", "gene"]
 
 
 def results(
     data: Data,
     *,
     test: str | None = None,
+    level: Level = "triplet",
     sigma: float | Sequence[float] | None = None,
     fdr: float | None = None,
     table_key: str | None = None,
     key: str = "spide",
 ) -> pd.DataFrame:
-    """The tested triplets, by p-value.
+    """The tested rows, by p-value.
 
     Parameters
     ----------
     data
-        An AnnData or a SpatialData on which `tl.test` has run.
+        An AnnData or a SpatialData on which `tl.test` has run, or the step that `test` names.
     test
-        `"condition"` or `"pooled"`. By default the condition test, or the pooled test where there is no condition.
+        `"condition"`: the slope on a niche differs between conditions. `"pooled"`: its mean is not zero. `"celltype"`:
+        an index type responds to the condition whatever its niche. `"overall"`: the mean of those responses. Or the
+        result of `"composition"`, `"gene_sets"` or `"regions"`. By default the condition test, or the pooled test where
+        there is no condition.
+    level
+        For the condition and pooled tests: a row per `"triplet"`, per gene and `"index"` type, or per `"gene"`.
     sigma
-        Test at this bandwidth alone, or combine these. By default all are combined, and a row shows its best.
+        For the same two: test at this bandwidth alone, or combine these. By default all are combined, and a row shows
+        its best.
     fdr
         Keep the rows with a q-value of at most this.
     table_key
@@ -35,28 +47,43 @@ def results(
 
     Returns
     -------
-    A row per (gene, index type, niche type, contrast), from `uns[key]` alone. docs/results.md explains the columns.
+    The table, from `uns[key]` alone. The manual's page on results explains the columns.
 
     Examples
     --------
     >>> calls = spide.get.results(adata, test="condition", fdr=0.05)
+    >>> genes = spide.get.results(adata, test="pooled", level="gene")
     """
     adata = resolve_table(data, table_key)
-    stored = store.read_results(adata, key)
-    test = choose_test(test, stored.triplets)
-    if fdr is not None and not 0 <= fdr <= 1:
-        raise ValueError(f"`fdr` is a share between 0 and 1, such as 0.05, not {fdr}.")
-    if sigma is None:
-        table, calibrations = stored.triplets[test], store.read_calibrations(adata, key)
-        if test in calibrations:
-            table = table.assign(empirical_fdp=calibrations[test].empirical_fdp)
-    else:
-        from spide_scverse._fit.tables import of_test, triplet_table
-        from spide_scverse._fit.testing import run_tests
-
-        fit = store.read_fit(adata, key)
-        tests = run_tests(fit, find_bandwidths(sigma, fit.sigmas), stored.min_samples, stored.weighted)
-        table = triplet_table(fit, of_test(fit, tests, test))
+    test = test or store.only_answer(adata, key)
+    require_known([test] if test else [], TESTS, "test", "the tests")
+    check_choices(level=(level, Level))
+    check_share(fdr=fdr)
+    if test not in (None, "condition", "pooled") and (level != "triplet" or sigma is not None):
+        raise ValueError(f"`level` and `sigma` are for the condition and pooled tests. Leave them out for {test!r}.")
+    table = (
+        store.read_answer(adata, key, test).table if test in store.ANSWERS else _tested(adata, key, test, level, sigma)
+    )
     table = (table if fdr is None else table[table["qvalue"] <= fdr]).reset_index(drop=True)
     labels = table.select_dtypes("category")
     return table.assign(**{str(name): values.cat.remove_unused_categories() for name, values in labels.items()})
+
+
+def _tested(
+    adata: AnnData, key: str, test: str | None, level: Level, sigma: float | Sequence[float] | None
+) -> pd.DataFrame:
+    stored = store.read_results(adata, key)
+    test = choose_test(test, [*stored.tables, *stored.flat])
+    if test in stored.flat:
+        return stored.flat[test]
+    if sigma is not None:
+        from spide_scverse._fit.tables import level_tables, of_test
+        from spide_scverse._fit.testing import run_tests
+
+        fit = store.read_fit(adata, key)
+        tests = run_tests(fit, find_bandwidths(sigma, fit.sigmas), stored.options)
+        return level_tables(fit, of_test(fit, tests, test))[level]
+    table, calibrations = stored.tables[test][level], store.read_calibrations(adata, key)
+    if level == "triplet" and test in calibrations:
+        return table.assign(empirical_fdp=calibrations[test].empirical_fdp)
+    return table

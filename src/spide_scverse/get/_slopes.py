@@ -62,8 +62,8 @@ def slopes(
     fitted = np.flatnonzero(fit.genes.index == fit.index_names.index(index))
     rows = {fit.gene_names[fit.genes.gene[row]]: row for row in fitted.tolist()}
     require_known([gene], rows, "gene", f"the genes fitted in {index!r} (see `get.excluded`)")
-    if sigma is None and store.is_tested(adata, key):
-        table = store.read_results(adata, key).triplets[fit.contrasts["test"].iloc[contrasts.index(contrast)]]
+    if sigma is None and store.has(adata, key, "test"):
+        table = store.read_results(adata, key).tables[fit.contrasts["test"].iloc[contrasts.index(contrast)]]["triplet"]
         own = (table[["gene", "index_type", "niche_type", "contrast"]] == [gene, index, niche, contrast]).all(axis=1)
         sigma = next(iter(table["sigma"][own]), None)
     bandwidth = one_bandwidth(sigma, fit.sigmas)

@@ -7,7 +7,7 @@ import pandas as pd
 from scipy.special import ndtri
 
 from spide_scverse._data import store
-from spide_scverse._data.counts import is_gene
+from spide_scverse._data.counts import asked_genes
 from spide_scverse._data.messages import listed
 from spide_scverse._data.table import Data, resolve_table
 from spide_scverse._fit.record import Fit
@@ -58,7 +58,7 @@ def summary(data: Data, *, table_key: str | None = None, key: str = "spide") -> 
     """
     adata = resolve_table(data, table_key)
     results, fit, info = store.read_results(adata, key), store.read_fit(adata, key), store.read_fit_info(adata, key)
-    n_genes = len(info.settings.genes) if info.settings.genes else int(is_gene(fit.gene_names).sum())
+    n_genes = int(asked_genes(fit.gene_names, info.settings.genes).sum())
     rows = [row for contrast in range(len(fit.contrasts)) for row in _rows(fit, results, contrast, n_genes)]
     table = Summary(pd.DataFrame(rows).set_index(["contrast", "index_type"]))
     table.attrs["notes"] = [*_notes(fit, info), *store.read_niche_info(adata, key).notes, *info.notes]
@@ -73,7 +73,7 @@ def summary(data: Data, *, table_key: str | None = None, key: str = "spide") -> 
 def _rows(fit: Fit, results: store.Results, contrast: int, n_genes: int) -> Iterator[dict[str, Any]]:
     test, name, has_arms = fit.contrasts[["test", "contrast", "has_arms"]].iloc[contrast]
     triplets, inflation = (
-        table[table["contrast"] == name] for table in (results.triplets[test], results.inflation[test])
+        table[table["contrast"] == name] for table in (results.tables[test]["triplet"], results.inflation[test])
     )
     # Benjamini-Hochberg's threshold for one more call.
     threshold = FDR * ((triplets["qvalue"] <= FDR).sum() + 1) / max(len(triplets), 2)
@@ -110,7 +110,7 @@ def _notes(fit: Fit, info: store.FitInfo) -> Iterator[str]:
     yield (
         f"The replicates are the {fit.units['sample'].nunique()} levels of {settings.sample_key!r}"
         f"{f' ({arms})' if fit.contrasts['has_arms'].any() else ''}. "
-        f"Bandwidths: {', '.join(f'{sigma:g}' for sigma in fit.sigmas)} µm."
+        f"Method: {settings.method}. Bandwidths: {', '.join(f'{sigma:g}' for sigma in fit.sigmas)} µm."
     )
     arm = fit.units["condition"] if fit.contrasts["has_arms"].any() else ["all"] * len(fit.units)
     totals = pd.DataFrame(
@@ -118,7 +118,9 @@ def _notes(fit: Fit, info: store.FitInfo) -> Iterator[str]:
     )
     by_arm = totals.groupby(np.asarray(arm)).sum()
     rates = ", ".join(f"{rate:.3f} in {level}" for level, rate in (by_arm["leaked"] / by_arm["cells"]).items())
-    yield f"Leakage rate: {rates}." if settings.leakage else "Leakage is not modelled."
+    yield f"Leakage rate: {rates}." if settings.leakage and not settings.is_linear else "Leakage is not modelled."
+    if settings.method == "mixed":
+        yield "method='mixed' takes cells for independent. Check it with `tl.calibrate` before you trust a call."
     everywhere = [left for left in info.exclusions if left.index_type is None or left.kind == "index type"]
     n_cells = sum(left.n_cells or 0 for left in everywhere if left.kind == "cells")
     parts = [f"{n_cells:,} cells"] if n_cells else []

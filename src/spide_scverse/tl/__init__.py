@@ -1,8 +1,10 @@
 """The steps of the analysis. Each writes in place and returns None."""
 
 from spide_scverse.tl._calibrate import calibrate
+from spide_scverse.tl._composition import composition
 from spide_scverse.tl._fit import fit
+from spide_scverse.tl._gene_sets import gene_sets
 from spide_scverse.tl._niches import niches
 from spide_scverse.tl._test import test
 
-__all__ = ["calibrate", "fit", "niches", "test"]
+__all__ = ["calibrate", "composition", "fit", "gene_sets", "niches", "test"]

@@ -1,14 +1,12 @@
 import warnings
-from typing import Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from spide_scverse._data import store
-from spide_scverse._data.checks.arguments import check_whole, resolve_device
-from spide_scverse._data.messages import require_known
+from spide_scverse._data.checks.arguments import check_choices, check_whole, checked_resources
 from spide_scverse._data.table import Data, resolve_table
-from spide_scverse._fit.cohort import Resources
 
 Null = Literal["block", "free", "labels"]
 
@@ -23,6 +21,7 @@ def calibrate(
     layer: str | None = None,
     device: str = "auto",
     n_jobs: int | None = None,
+    client: Any = None,
     progress: bool = True,
     table_key: str | None = None,
     key: str = "spide",
@@ -46,7 +45,7 @@ def calibrate(
         A seed or a generator.
     layer
         Where the counts are now, if they have moved since the fit.
-    device, n_jobs, progress
+    device, n_jobs, client, progress
         As in `tl.fit`.
     table_key
         The table of a SpatialData that has several.
@@ -64,20 +63,21 @@ def calibrate(
     >>> spide.tl.calibrate(adata, null="labels", n=20, rng=0)
     """
     from spide_scverse._data.cohort import read_again, unit_strata
-    from spide_scverse._fit.nulls import Analysis, label_null, niche_null, null_table, triplet_fdp
+    from spide_scverse._fit.analysis import Analysis
+    from spide_scverse._fit.nulls import label_null, niche_null, null_table, triplet_fdp
     from spide_scverse._fit.tables import of_test
 
     adata = resolve_table(data, table_key)
     store.check_writable(adata, key)
-    require_known([null], get_args(Null), "null", "the nulls")
-    check_whole(1, n=n, n_jobs=n_jobs)
+    check_choices(null=(null, Null))
+    check_whole(1, n=n)
     fit, results = store.read_fit(adata, key), store.read_results(adata, key)
-    if null == "labels" and "condition" not in results.triplets:
+    if null == "labels" and "condition" not in results.tables:
         raise ValueError("This fit has no condition to permute. Use null='block'.")
     if null != "labels" and strata is not None:
         raise ValueError("`strata` is for null='labels'. The other nulls always shuffle within sections.")
-    resources = Resources(None, resolve_device(device), n_jobs, progress)
-    analysis = Analysis(*read_again(adata, key, layer), resources, results.min_samples, results.weighted)
+    resources = checked_resources(device, n_jobs, progress, client)
+    analysis = Analysis(*read_again(adata, key, layer), resources, results.options)
 
     rng = np.random.default_rng(rng)
     if null == "labels":
@@ -90,8 +90,8 @@ def calibrate(
         runs = list(niche_null(analysis, null, n, rng))
 
     calibrations, observed = store.read_calibrations(adata, key), analysis.tests(fit)
-    for name in ["condition"] if null == "labels" else results.triplets:
-        triplets, tables = results.triplets[name], []
+    for name in ["condition"] if null == "labels" else results.tables:
+        triplets, tables = results.tables[name]["triplet"], []
         fdp = np.empty(len(triplets))
         for test in of_test(fit, observed, name):
             nulls = [outcomes[test.contrast] for outcomes in runs]

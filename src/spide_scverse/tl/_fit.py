@@ -1,11 +1,12 @@
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 from spide_scverse._data import store
-from spide_scverse._data.checks.arguments import check_settings, check_whole, find_bandwidths, resolve_device
+from spide_scverse._data.checks.arguments import checked_resources, checked_settings
 from spide_scverse._data.checks.design import check_something_to_fit
 from spide_scverse._data.current import counts_fingerprint
-from spide_scverse._data.table import Data, resolve_table, text, texts
-from spide_scverse._fit.cohort import Resources, Settings
+from spide_scverse._data.table import Data, resolve_table
+from spide_scverse._fit.cohort import DfMethod, Method, Random, Stage1
 from spide_scverse._fit.plan import make_plan
 
 
@@ -24,6 +25,11 @@ def fit(
     genes: str | Sequence[str] | None = None,
     sigma: float | Sequence[float] | None = None,
     layer: str | None = None,
+    method: Method = "moderated",
+    random: Random = "intercept",
+    df_method: DfMethod = "satterthwaite",
+    stage1: Stage1 = "ols",
+    ridge: float = 0,
     leakage: bool = True,
     min_cells: int = 10,
     min_samples: int = 4,
@@ -33,6 +39,7 @@ def fit(
     block_size: int | None = None,
     device: str = "auto",
     n_jobs: int | None = None,
+    client: Any = None,
     progress: bool = True,
     table_key: str | None = None,
     key: str = "spide",
@@ -48,7 +55,7 @@ def fit(
     data
         An AnnData or a SpatialData on which `tl.niches` has run.
     sample_key
-        The column of `obs` with the patients.
+        The column of `obs` with the patients, or with the blocks of `tl.spatial_blocks`.
     condition
         The column of `obs` to compare slopes by: labels, or a continuous number. If it varies within patients, they
         are compared with themselves. Without it there is only the pooled test.
@@ -76,6 +83,19 @@ def fit(
         Which of the niches' bandwidths to fit; all by default.
     layer
         The layer with raw counts; `X` by default.
+    method
+        `"moderated"` tests against a sandwich variance that borrows strength across triplets, and `"sandwich"` against
+        each triplet's own. `"two_stage"` fits each patient alone, then compares them by weighted least squares.
+        `"mixed"` is spiDE's mixed model, which takes cells for independent and makes false calls on real tissue.
+    random
+        For `"mixed"`: what varies between patients. `"slope"` includes the intercept.
+    df_method
+        For `"mixed"`: Satterthwaite's degrees of freedom, or the number of patients less the design's columns.
+    stage1
+        For `"two_stage"`: least squares on log-normalised counts or on any normalised `layer`, or a negative binomial
+        fit with a pooled dispersion. The estimates of `"ols"` are in the units of those values.
+    ridge
+        For `"mixed"`: a penalty on the squared fixed slopes, per SD of the niche.
     leakage
         Whether to model the transcripts that segmentation takes from neighbouring cells.
     min_cells
@@ -89,11 +109,13 @@ def fit(
     tol
         A gene has converged when a step promises less than this in twice its log-likelihood.
     block_size
-        Genes per block; by default, what keeps a block near 128 MB.
+        Genes per block; by default, what keeps a block near 64 MB, or what a GPU has room for.
     device
         `"cpu"`, `"cuda"`, or `"auto"` for CUDA where torch finds it.
     n_jobs
         Threads; by default, torch's number.
+    client
+        A `dask.distributed.Client` to run the blocks on. Its workers read lazy counts themselves.
     progress
         Whether to show a progress bar.
     table_key
@@ -103,41 +125,45 @@ def fit(
 
     Returns
     -------
-    None. Reads the counts, the niches and the named columns of `obs`. Writes `uns[key]["fit"]`, and drops its tests.
+    None. Reads the counts, the niches and the named columns of `obs`. Writes `uns[key]["fit"]`, and drops what
+    was made from an earlier one.
 
     Examples
     --------
     >>> spide.tl.fit(adata, sample_key="patient", condition="response", reference="non-responder")
     """
     from spide_scverse._data.cohort import read_cohort
-    from spide_scverse._fit.scheduler import run
+    from spide_scverse._fit.fitting import run
 
     adata = resolve_table(data, table_key)
     store.check_writable(adata, key)
-    sigmas = store.read_niche_info(adata, key).sigmas
-    settings = Settings(
+    settings = checked_settings(
+        store.read_niche_info(adata, key).sigmas,
+        sigma,
         sample_key=sample_key,
         condition=condition,
-        reference=None if reference is None else text(reference),
+        reference=reference,
         interaction=interaction,
-        interaction_reference=None if interaction_reference is None else text(interaction_reference),
-        covariates=texts(covariates) or [],
+        interaction_reference=interaction_reference,
+        covariates=covariates,
         within=within,
-        index=texts(index),
-        niche=texts(niche),
-        genes=texts(genes),
-        sigmas=[sigmas[bandwidth] for bandwidth in find_bandwidths(sigma, sigmas)],
+        index=index,
+        niche=niche,
+        genes=genes,
         layer=layer,
-        leakage=bool(leakage),
+        method=method,
+        random=random,
+        df_method=df_method,
+        stage1=stage1,
+        ridge=ridge,
+        leakage=leakage,
         min_cells=min_cells,
         min_samples=min_samples,
         min_detected=min_detected,
         max_iter=max_iter,
         tol=tol,
     )
-    check_settings(settings)
-    check_whole(1, block_size=block_size, n_jobs=n_jobs)
-    resources = Resources(block_size, resolve_device(device), n_jobs, progress)
+    resources = checked_resources(device, n_jobs, progress, client, block_size)
 
     reading = read_cohort(adata, key, settings)
     plan = make_plan(reading.cohort, settings)

@@ -1,15 +1,13 @@
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import get_args
 
 import numpy as np
 
 from spide_scverse._arrays import members
 from spide_scverse._cells.niches import Edge, section_niches
 from spide_scverse._data import limits, store
-from spide_scverse._data.checks.arguments import bandwidths, check_positive
+from spide_scverse._data.checks.arguments import bandwidths, check_choices, check_positive
 from spide_scverse._data.coordinates import read_positions
-from spide_scverse._data.messages import require_known
 from spide_scverse._data.table import Data, resolve_table
 from spide_scverse._data.tissue import merge_types, niche_fingerprint, read_labels, read_tissue
 
@@ -64,7 +62,7 @@ def niches(
     Returns
     -------
     None. Writes `obsm["{key}_niche_{sigma}"]` (cells by niche types, before log1p), `obsm["{key}_position"]` and
-    `uns[key]["niches"]`, and drops any earlier niches, fit and tests under that key.
+    `uns[key]["niches"]`, and drops any earlier niches under that key, with all that was made from them.
 
     Examples
     --------
@@ -75,7 +73,7 @@ def niches(
     store.check_writable(adata, key)
     sigmas = bandwidths(sigma)
     check_positive(um_per_unit=um_per_unit)
-    require_known([edge], get_args(Edge), "edge", "the edge corrections")
+    check_choices(edge=(edge, Edge))
     cell_type, section = read_labels(adata, cluster_key, library_key)
     limits.CELL_TYPES.check(len(cell_type.categories), f"obs[{cluster_key!r}]")
     limits.SECTIONS.check(len(section.categories), f"obs[{library_key!r}]")

@@ -1,31 +1,40 @@
 from spide_scverse._data import store
-from spide_scverse._data.checks.arguments import check_whole
+from spide_scverse._data.checks.arguments import check_choices, check_whole
 from spide_scverse._data.current import current_fit
 from spide_scverse._data.table import Data, resolve_table
+from spide_scverse._fit.cohort import Combine, Options, Procedure
 
 
 def test(
     data: Data,
     *,
     min_samples: int | None = None,
+    combine: Combine = "cauchy",
+    procedure: Procedure = "bh",
     weighted: bool = True,
     table_key: str | None = None,
     key: str = "spide",
 ) -> None:
     """Test every triplet: whether its mean slope is zero and, with a condition, whether the slope depends on it.
 
-    P-values are moderated across triplets and combined over bandwidths. Q-values are Benjamini-Hochberg's over the
-    tested triplets of each contrast, with weights.
+    P-values are combined over bandwidths, then per gene and index type, then per gene. With a condition, each gene's
+    flat response to it is tested too. Each contrast has its own q-values.
 
     Parameters
     ----------
     data
         An AnnData or a SpatialData on which `tl.fit` has run.
     min_samples
-        Test only index types that this many patients contribute to; by default, all that were fitted.
+        Test only index types that this many patients contribute to; by default, all that were fitted. The overall
+        test keeps every fitted type.
+    combine
+        How a gene's triplets make one p-value. `"cauchy"` follows the strongest; `"brown"` adds up weak ones.
+    procedure
+        `"bh"` is Benjamini-Hochberg within each level. `"hierarchical"` selects genes, then index types within them,
+        then niches, and controls the mean share of false calls within what it selected.
     weighted
-        With a condition, let each triplet's pooled test weight its condition test in the q-values, and the reverse.
-        This finds more of the effects that one arm alone shows. P-values are the same either way.
+        Under `"bh"` with a condition, let each triplet's pooled test weight its condition test in the q-values, and the
+        reverse. This finds more of the effects that one arm alone shows. P-values are the same either way.
     table_key
         The table of a SpatialData that has several.
     key
@@ -33,25 +42,30 @@ def test(
 
     Returns
     -------
-    None. Reads `uns[key]["fit"]` and no counts. Writes `uns[key]["test"]`, which `get.results` reads.
+    None. Reads `uns[key]["fit"]` and no counts. Writes `uns[key]["test"]`, which `get.results` reads, and drops any
+    earlier nulls and gene sets.
 
     Examples
     --------
     >>> spide.tl.test(adata)
     """
-    from spide_scverse._fit.tables import inflation_table, of_test, triplet_table
+    from spide_scverse._fit.flat_tables import celltype_table, overall_table
+    from spide_scverse._fit.tables import inflation_table, level_tables, of_test
     from spide_scverse._fit.testing import run_tests
 
     adata = resolve_table(data, table_key)
     store.check_writable(adata, key)
     check_whole(2, min_samples=min_samples)
+    check_choices(combine=(combine, Combine), procedure=(procedure, Procedure))
     settings = current_fit(adata, key).settings
     fit = store.read_fit(adata, key)
-    results = store.Results(min_samples or settings.min_samples, bool(weighted), {}, {})
-    tests = run_tests(fit, list(range(len(fit.sigmas))), results.min_samples, results.weighted)
+    options = Options(min_samples or settings.min_samples, bool(weighted), combine, procedure)
+    results, tests = store.Results(options, {}, {}, {}), run_tests(fit, list(range(len(fit.sigmas))), options)
     for name in fit.contrasts["test"].unique():
-        results.triplets[name] = triplet_table(fit, of_test(fit, tests, name))
-        results.inflation[name] = inflation_table(fit, of_test(fit, tests, name), results.min_samples)
+        results.tables[name] = level_tables(fit, of_test(fit, tests, name))
+        results.inflation[name] = inflation_table(fit, of_test(fit, tests, name), options.min_samples)
+    if settings.condition is not None:
+        results.flat.update(celltype=celltype_table(fit, options), overall=overall_table(fit))
     store.write_results(adata, key, results)
 
 

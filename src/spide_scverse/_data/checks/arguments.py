@@ -3,13 +3,16 @@
 import re
 from collections.abc import Collection
 from numbers import Integral
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from spide_scverse._data import limits
 from spide_scverse._data.messages import require_known
-from spide_scverse._fit.cohort import Settings
+from spide_scverse._data.table import text, texts
+from spide_scverse._fit.cohort import DfMethod, Method, Random, Resources, Settings, Stage1
+
+TESTS = ("condition", "pooled", "celltype", "overall", "composition", "gene_sets", "regions")
 
 
 def check_key(key: str) -> None:
@@ -25,13 +28,35 @@ def check_positive(**numbers: float) -> None:
             raise ValueError(f"`{name}` must be a finite number above 0, not {number}.")
 
 
+def check_share(**shares: float | None) -> None:
+    for name, share in shares.items():
+        if share is not None and not 0 <= share <= 1:
+            raise ValueError(f"`{name}` is a share between 0 and 1, such as 0.05, not {share}.")
+
+
 def check_whole(least: int, **numbers: int | None) -> None:
     for name, number in numbers.items():
         if number is not None and not (isinstance(number, Integral) and number >= least):
             raise ValueError(f"`{name}` must be a whole number of at least {least}, not {number!r}.")
 
 
-def check_settings(settings: Settings) -> None:
+def check_choices(**choices: tuple[str, Any]) -> None:
+    """Each is a value, and the Literal that it should be in."""
+    for name, (value, literal) in choices.items():
+        require_known([value], get_args(literal), name, "the choices")
+
+
+def checked_settings(available_sigmas: list[float], sigma: Any, **arguments: Any) -> Settings:
+    """The settings, with every label as text."""
+    labels = {name: texts(arguments.get(name)) for name in ("index", "niche", "genes")}
+    levels = {
+        name: text(arguments[name]) for name in ("reference", "interaction_reference") if arguments[name] is not None
+    }
+    others = {"covariates": texts(arguments["covariates"]) or [], "leakage": bool(arguments["leakage"])}
+    sigmas = [available_sigmas[bandwidth] for bandwidth in find_bandwidths(sigma, available_sigmas)]
+    arguments |= labels | levels | others
+    settings = Settings(sigmas=sigmas, **arguments)
+    _check_method(settings)
     check_whole(1, min_cells=settings.min_cells, max_iter=settings.max_iter, min_detected=settings.min_detected)
     check_whole(2, min_samples=settings.min_samples)
     check_positive(tol=settings.tol)
@@ -42,6 +67,21 @@ def check_settings(settings: Settings) -> None:
     for name, needed in needs.items():
         if getattr(settings, name) is not None and getattr(settings, needed) is None:
             raise ValueError(f"`{name}` needs `{needed}`. Give both, or neither.")
+    return settings
+
+
+def _check_method(settings: Settings) -> None:
+    check_choices(
+        method=(settings.method, Method),
+        random=(settings.random, Random),
+        df_method=(settings.df_method, DfMethod),
+        stage1=(settings.stage1, Stage1),
+    )
+    if not 0 <= settings.ridge < np.inf:
+        raise ValueError(f"`ridge` must be a finite number of at least 0, not {settings.ridge}.")
+    for name, method in {"random": "mixed", "df_method": "mixed", "ridge": "mixed", "stage1": "two_stage"}.items():
+        if settings.method != method and getattr(settings, name) != getattr(Settings, name):
+            raise ValueError(f"`{name}` is for method={method!r}. Pass that too, or leave `{name}` out.")
 
 
 def bandwidths(sigma: Any) -> list[float]:
@@ -63,22 +103,29 @@ def find_bandwidths(sigma: Any, available: Any) -> list[int]:
     return [names.index(name) for name in chosen]
 
 
-def resolve_device(device: str) -> str:
+def checked_resources(
+    device: str, n_jobs: int | None, progress: bool, client: Any = None, block_size: int | None = None
+) -> Resources:
     import torch
 
+    check_whole(1, block_size=block_size, n_jobs=n_jobs)
     require_known([device.partition(":")[0]], ("auto", "cpu", "cuda"), "device", "the devices")
+    if client is not None and not hasattr(client, "scheduler_info"):
+        raise TypeError(
+            f"`client` must be a dask.distributed Client, not {type(client).__name__}. Pass `Client(cluster)`."
+        )
     if device == "auto":
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    if device != "cpu" and not torch.cuda.is_available():
+        device = "cuda" if client is None and torch.cuda.is_available() else "cpu"
+    elif device != "cpu" and client is None and not torch.cuda.is_available():
         raise ValueError("torch finds no CUDA device. Install a CUDA build of torch, or pass device='cpu'.")
-    return device
+    return Resources(block_size, device, n_jobs, progress, client)
 
 
 def choose_test(test: str | None, available: Collection[str]) -> str:
     """The test asked for: by default the condition test, or the pooled test where there is no condition."""
     if test is None:
         return "condition" if "condition" in available else "pooled"
-    if test == "condition" and test not in available:
+    if test in ("condition", "celltype", "overall") and "condition" not in available:
         raise ValueError("This fit has no condition. Ask for test='pooled', or run `tl.fit` with `condition=`.")
     require_known([test], available, "test", "the tests")
     return test

@@ -8,6 +8,8 @@ from spide_scverse._data import limits
 from spide_scverse._data.counts import CountReader
 from spide_scverse._data.messages import listed, require_known
 
+NOT_FINITE = "NaN or infinite values"
+
 
 def check_gene_names(adata: AnnData) -> None:
     if adata.n_vars == 0:
@@ -17,18 +19,22 @@ def check_gene_names(adata: AnnData) -> None:
         raise ValueError(f"Duplicate gene names: {listed(repeated)}. Run `adata.var_names_make_unique()`.")
 
 
-def checked_counts(adata: AnnData, layer: str | None) -> CountReader:
-    """A reader of the counts, once every value has been seen to be one."""
+def checked_counts(adata: AnnData, layer: str | None, allow_normalised: bool = False) -> tuple[CountReader, bool]:
+    """A reader of the counts, once every value has been seen to be one, and whether they are normalised instead."""
     layers = [name for name in adata.layers if name is not None]
     if layer is not None:
         require_known([layer], layers, "layer", "the layers")
     matrix, where = (adata.X, "X") if layer is None else (adata.layers[layer], f"layer {layer!r}")
     fault = "nothing" if matrix is None else _first_fault(CountReader(matrix), where)
+    if fault and allow_normalised and matrix is not None:
+        if all(np.isfinite(chunk.data).all() for *_, chunk in CountReader(matrix).chunks()):
+            return CountReader(matrix), True
+        fault = NOT_FINITE
     if fault:
         others = [name for name in layers if name != layer and not _first_fault(CountReader(adata.layers[name]), name)]
         fix = f"Pass layer={others[0]!r}, which does." if others else "Put them in a layer, and name it with `layer=`."
         raise ValueError(f"{where} holds {fault}, but the model needs something that holds raw counts. {fix}")
-    return CountReader(matrix)
+    return CountReader(matrix), False
 
 
 def _first_fault(counts: CountReader, where: str) -> str | None:
@@ -41,7 +47,7 @@ def _first_fault(counts: CountReader, where: str) -> str | None:
 
 def _fault(values: Array) -> str | None:
     if not np.isfinite(values).all():
-        return "NaN or infinite values"
+        return NOT_FINITE
     if values.min(initial=0) < 0:
         return "negative values, as scaled data does"
     if values.dtype.kind == "f" and (fractional := values != np.rint(values)).any():

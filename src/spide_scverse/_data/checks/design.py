@@ -28,6 +28,14 @@ def check_one_patient_per_section(cells: pd.DataFrame, sample_key: str, library_
     raise ValueError(message)
 
 
+def check_one_unit_per_patient(sample: pd.Series) -> None:
+    if sample.duplicated().any():
+        raise ValueError(
+            f"method='mixed' takes one condition and one value of each covariate per patient, but they vary within "
+            f"{listed(sample[sample.duplicated()].unique())}. Use the default method, which compares within patients."
+        )
+
+
 def check_enough_patients(sample: pd.Series, sample_key: str, min_samples: int) -> None:
     if sample.nunique() < min_samples:
         raise ValueError(

@@ -1,0 +1,127 @@
+"""Every method's null rejection, recall, FDP and time, from 4 to 30 patients.
+
+    python benchmarks/methods.py [--seeds N] [PART ...]
+
+The clean cohorts have patient intercepts and independent cells, 300 per patient. The realistic ones add spatial fields,
+slopes that vary between patients, flat responses and leakage, with 1,000 cells per patient.
+"""
+
+import argparse
+import time
+
+import numpy as np
+import pandas as pd
+from truth import NUISANCE, analyse, with_truth
+
+import spide_scverse as spide
+
+METHODS = {
+    "moderated": {},
+    "sandwich": {"method": "sandwich"},
+    "two_stage, ols": {"method": "two_stage"},
+    "two_stage, nb": {"method": "two_stage", "stage1": "nb"},
+    "mixed, none": {"method": "mixed", "random": "none"},
+    "mixed, intercept": {"method": "mixed"},
+    "mixed, intercept, between": {"method": "mixed", "df_method": "between"},
+    "mixed, slope": {"method": "mixed", "random": "slope"},
+}
+PATIENTS = (4, 6, 12, 30)
+COHORT = {"n_types": 3, "n_genes": 150, "n_pooled": 0, "n_condition": 40, "effect": (0.25, 0.35, 0.5)}
+COHORTS = {"clean": {"n_cells": 300, "patient_shift": 0.3}, "realistic": {"n_cells": 1000, "leakage": 0.05, **NUISANCE}}
+
+
+def calibration(seeds):
+    for cohort, arguments in COHORTS.items():
+        for n in PATIENTS:
+            cohorts = [spide.datasets.simulate(**COHORT | arguments, n_samples=n, rng=seed) for seed in range(seeds)]
+            for name, fitted in METHODS.items():
+                rows = pd.concat([with_truth(analyse(adata, **fitted)) for adata in cohorts]).query(
+                    "test == 'condition'"
+                )
+                flat = pd.concat([spide.get.results(adata, test="celltype")[["pvalue"]] for adata in cohorts])
+                called, true = rows["qvalue"] <= 0.05, rows["truth"] != 0
+                yield {
+                    "cohort": cohort,
+                    "patients": n,
+                    "method": name,
+                    "null rejection": (rows["pvalue"][~true] < 0.05).mean(),
+                    "recall": (called & true).sum() / (seeds * COHORT["n_condition"]),
+                    "FDP": (called & ~true).sum() / max(called.sum(), 1),
+                    "flat null rejection": (flat["pvalue"] < 0.05).mean() if cohort == "clean" else np.nan,
+                }
+
+
+def gene_sets(seeds):
+    """Random sets of null genes, which share six spatial programmes and each patient's depth; and one weak set."""
+    weak = [f"gene_{number}" for number in range(30)]
+    planted = pd.DataFrame({"gene": weak, "index_type": "type_0", "niche_type": "type_1"})
+    for n in (6, 12, 30):
+        tables, singly = [], 0
+        for seed in range(seeds):
+            adata = spide.datasets.simulate(
+                n_samples=n,
+                n_cells=1000,
+                n_types=3,
+                n_genes=300,
+                triplets=planted,
+                effect=0.35 / n**0.5,
+                **NUISANCE,
+                rng=seed,
+            )
+            rng = np.random.default_rng(seed)
+            net = {
+                number: rng.choice(adata.var_names[30:], rng.integers(10, 60), replace=False) for number in range(100)
+            }
+            spide.tl.gene_sets(analyse(adata), net=net | {"weak": weak}, progress=False)
+            tables.append(spide.get.results(adata, test="gene_sets"))
+            singly += spide.get.results(adata, fdr=0.05)["gene"].isin(weak).sum()
+        rows = pd.concat(tables)
+        affected = rows.eval("index_type == 'type_0' and niche_type == 'type_1'")
+        null = rows[~affected & (rows["gene_set"] != "weak")]
+        found = rows[affected].query("gene_set == 'weak' and test == 'condition'")
+        yield {
+            "patients": n,
+            **(null["pvalue"] < 0.05).groupby(null["test"], observed=True).mean().add_suffix(" null rejection"),
+            "weak genes called singly": singly / (30 * seeds),
+            "weak set called": (found["qvalue"] <= 0.05).sum() / seeds,
+        }
+
+
+def between_patients(seeds):
+    """The tests of levels, with nothing to find in them."""
+    for n in (6, 12, 30):
+        tables = []
+        for seed in range(seeds):
+            arguments = COHORT | COHORTS["realistic"] | {"n_condition": 0, "flat_response": 0}
+            adata = analyse(spide.datasets.simulate(**arguments, n_samples=n, rng=seed))
+            spide.tl.composition(adata, sample_key="patient", condition="condition", progress=False)
+            for test in ("celltype", "overall", "composition"):
+                tables.append(spide.get.results(adata, test=test)[["pvalue", "qvalue"]].assign(test=test, seed=seed))
+        for test, rows in pd.concat(tables).groupby("test"):
+            yield {
+                "patients": n,
+                "test": test,
+                "null rejection": (rows["pvalue"] < 0.05).mean(),
+                "runs with calls": rows.query("qvalue <= 0.05")["seed"].nunique(),
+            }
+
+
+def seconds(_):
+    adata = spide.datasets.simulate(n_cells=4000, n_types=8, n_genes=500, leakage=0.1, **NUISANCE, rng=0)
+    analyse(adata)
+    for name, fitted in METHODS.items():
+        start = time.perf_counter()
+        analyse(adata, **fitted)
+        yield {"method": name, "seconds": time.perf_counter() - start}
+
+
+PARTS = {part.__name__: part for part in (calibration, gene_sets, between_patients, seconds)}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
+    parser.add_argument("--seeds", type=int, default=8)
+    args = parser.parse_args()
+    for name in args.parts or PARTS:
+        print(name, pd.DataFrame(PARTS[name](args.seeds)).round(3).to_string(index=False), "", sep="\n", flush=True)

@@ -1,0 +1,93 @@
+"""Evidence at each unit's own coefficients, for the estimators that fit them. The design has one stratum per unit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from spide_scverse._cells.evidence import working_values
+from spide_scverse._cells.model import Block, Coefficients, unpack
+
+MAX_RMS_STEP = 1.5
+MAX_START_BELOW_MEAN = 3.0
+
+
+@dataclass(frozen=True)
+class UnitFit:
+    """The columns are the intercept, depth, any covariates, then the niches."""
+
+    coefficients: Tensor  # (genes, units, columns)
+    dispersion: Tensor  # (genes,)
+    information: Tensor  # (genes, units, columns, columns), over the working dispersion
+    weighted_slopes: Tensor  # (genes, units, columns)
+    working_dispersion: Tensor  # (genes,)
+    converged: Tensor  # (genes,)
+
+    @classmethod
+    def at(cls, block: Block, coefficients: Tensor, dispersion: Tensor) -> Self:
+        by_unit = coefficients.permute(1, 2, 0).contiguous()
+        working = Coefficients(by_unit[:, 0], by_unit[:, 1:], dispersion).working()
+        weights, residuals, packed, score = working_values(block, working)
+        scale = working_dispersion(block, residuals.square_().div_(weights))
+        information = unpack((packed / scale).permute(2, 0, 1))
+        weighted_slopes = (score / scale).permute(2, 0, 1) + (information * coefficients[:, :, None]).sum(-1)
+        return cls(
+            coefficients, dispersion, information, weighted_slopes, scale, torch.zeros_like(scale, dtype=torch.bool)
+        )
+
+    @classmethod
+    def from_shared(cls, block: Block, fit: Coefficients) -> Self:
+        """With the same slopes in every unit."""
+        floor = fit.intercepts.exp().mean(0).log() - MAX_START_BELOW_MEAN
+        slopes = fit.slopes.expand(len(fit.intercepts), -1, -1)
+        coefficients = torch.cat([fit.intercepts.maximum(floor)[:, None], slopes], 1).permute(2, 0, 1).contiguous()
+        return cls.at(block, coefficients, fit.dispersion)
+
+    def __getitem__(self, genes: Tensor) -> Self:
+        return type(self)(*(values[genes] for values in vars(self).values()))
+
+
+def working_dispersion(block: Block, squared_residuals: Tensor) -> Tensor:
+    """Pearson's statistic over its degrees of freedom."""
+    is_cell = block.design.columns[0].flatten()
+    df = is_cell.sum() - block.design.slabs.n_groups - block.design.n_slopes
+    return (is_cell @ squared_residuals.flatten(0, 1) / df.clamp_min(1)).double().clamp_min(1e-3)
+
+
+def refit_units(
+    block: Block, start: UnitFit, target: Callable[[UnitFit, Tensor], Tensor], max_iter: int, tol: float
+) -> UnitFit:
+    """Move each gene to the `target` coefficients that its evidence asks for, until that promises less than `tol`.
+
+    `target` is also told which of the block's genes it is given.
+    """
+    active = torch.arange(block.n_genes, device=start.converged.device)
+    fit, current = start[active], start
+    for _ in range(max_iter):
+        step = target(current, active) - current.coefficients
+        gain = ((current.information * step[:, :, None]).sum(-1) * step).sum(-1).clamp_min(0)
+        fit.converged[active] = gain.sum(1) < tol
+        kept = (gain.sum(1) >= tol).nonzero()[:, 0]
+        if len(kept) == 0:
+            break
+        damping = (MAX_RMS_STEP * (current.information[..., 0, 0] / gain).sqrt()).clamp_max(1).nan_to_num(1)
+        block, active = block if len(kept) == len(active) else block.take(kept), active[kept]
+        current = UnitFit.at(block, (current.coefficients + damping[..., None] * step)[kept], current.dispersion[kept])
+        for whole, part in zip(vars(fit).values(), vars(current).values(), strict=True):
+            whole[active] = part
+    return fit
+
+
+def linear_units(block: Block, values: Tensor) -> UnitFit:
+    """The evidence of ordinary least squares on `values` (slabs, length, genes), which are zero in the padding."""
+    design = block.design
+    packed, score = design.slabs.totals(design.upper.shape[1]), design.slabs.totals(len(design.columns), block.n_genes)
+    for run in block.runs():
+        design.slabs.add(packed, run, design.products(run).sum(-1).T)
+        design.project(score, run, values[run])
+    means = (score[:, 0] / packed[:, :1]).float()[design.slabs.group, None]
+    scale = working_dispersion(block, (values - means).square_())
+    information, score = unpack(packed) / scale[:, None, None, None], (score / scale).permute(2, 0, 1)
+    return UnitFit(torch.zeros_like(score), torch.zeros_like(scale), information, score, scale, scale.isfinite())

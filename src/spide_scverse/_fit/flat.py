@@ -1,0 +1,78 @@
+"""The flat responses: how a gene's level depends on the condition in each index type, and in all of them together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from spide_scverse._arrays import Array, join
+from spide_scverse._fit.cohort import Cohort, Method
+from spide_scverse._fit.context import unit_design
+from spide_scverse._fit.levels import Levels
+from spide_scverse._fit.methods import compare_patients
+from spide_scverse._fit.plan import IndexPlan
+from spide_scverse._fit.record import MAX_MODEL_VARIANCE, MIN_DF, Responses
+from spide_scverse._stats.across import least_squares
+from spide_scverse._stats.centring import typical
+from spide_scverse._stats.study import condition_regression
+
+
+@dataclass(frozen=True)
+class IndexResponses:
+    """Those of one index type."""
+
+    genes: Array
+    n_cells: int
+    responses: Responses
+    errors: Array  # (genes, contrasts - 1, the study's patients): each one's part in the error
+
+    @classmethod
+    def of(
+        cls, cohort: Cohort, index: IndexPlan, genes: Array, levels: Levels, method: Method, mixed: Array | None = None
+    ) -> Self:
+        """`mixed` (genes, contrasts - 1, 3) has the estimates, variances and df of a model that fits its own."""
+        study, units = cohort.study, index.cells.units
+        values = np.empty((5, len(genes), len(study.contrasts)))
+        errors = np.zeros((*values.shape[1:], study.patient.max() + 1), np.float32)
+        for number, contrast in enumerate(study.contrasts):
+            design = unit_design(condition_regression(study, contrast, units, np.zeros((len(units), 1)))[0])
+            found = compare_patients(method, levels.weighted, design)
+            leaked = least_squares(levels.leaked, design).coefficients[:, -1:].numpy()
+            values[..., number] = np.stack([found.estimate, found.model_variance, found.variance, found.df, leaked])[
+                ..., 0
+            ]
+            errors[:, number, np.unique(study.patient[units])] = found.errors[:, 0]
+        if mixed is not None:
+            values[:4] = np.moveaxis(mixed, -1, 0)[[0, 1, 1, 2]]
+        estimate, model_variance, variance, df, leaked = values
+        values[:, ~((df >= MIN_DF[method]) & (model_variance > 0) & (model_variance < MAX_MODEL_VARIANCE))] = np.nan
+        background = np.isin(genes, index.background)
+        if background.any() and study.contrasts:
+            for centred in (estimate, leaked):
+                centred -= typical(centred[background], np.maximum(model_variance, variance)[background])
+        return cls(genes, len(index.cells.rows), Responses(*values.astype(np.float32)), errors)
+
+
+def celltype_responses(types: Sequence[IndexResponses]) -> Responses:
+    return join([one.responses for one in types])
+
+
+def overall_responses(types: Sequence[IndexResponses], n_genes: int) -> Responses:
+    """Each gene's mean response over the types that test it, weighted by their cells.
+
+    A patient's errors are summed over the types before they are squared, since the types share the patient.
+    """
+    shape = n_genes, *types[0].errors.shape[1:]
+    total, sums, errors = np.zeros(shape[:2]), np.zeros((4, *shape[:2])), np.zeros(shape)
+    for one in types:
+        found = one.responses
+        weight = one.n_cells * np.isfinite(found.estimate)
+        total[one.genes] += weight
+        terms = found.estimate, weight * found.model_variance, found.df, found.leaked
+        sums[:, one.genes] += np.nan_to_num(terms) * weight
+        errors[one.genes] += np.nan_to_num(one.errors) * weight[..., None]
+    total[total == 0] = np.nan
+    estimate, model_variance, df, leaked = sums / total
+    overall = Responses(estimate, model_variance / total, (errors**2).sum(-1) / total**2, df, leaked)
+    return replace(overall, **{name: values.astype(np.float32) for name, values in vars(overall).items()})

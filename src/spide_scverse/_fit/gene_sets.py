@@ -1,0 +1,155 @@
+"""Test sets of genes. Each patient's part in each estimate is recomputed from the counts, an index type at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from spide_scverse._arrays import Array, labelled, members
+from spide_scverse._fit.analysis import Analysis
+from spide_scverse._fit.blocks import patient_errors
+from spide_scverse._fit.context import Shared
+from spide_scverse._fit.flat import IndexResponses
+from spide_scverse._fit.leak_flags import leaked_slopes
+from spide_scverse._fit.levels import Levels
+from spide_scverse._fit.record import Fit, Status
+from spide_scverse._fit.scheduler import Scheduler
+from spide_scverse._fit.tables import ALPHA, by_pvalue
+from spide_scverse._fit.testing import tested_index_types
+from spide_scverse._stats.combining import cauchy, signed_statistic, student_errors, student_pvalue
+from spide_scverse._stats.fdr import benjamini_hochberg
+from spide_scverse._stats.markers import MIN_RATIO
+from spide_scverse._stats.sets import compare_sets
+
+TESTS = ["pooled", "condition", "celltype"]
+
+
+@dataclass(frozen=True)
+class GeneSets:
+    names: list[str]
+    members: sparse.csr_array  # (sets, genes)
+    min_genes: int
+
+
+def gene_set_table(analysis: Analysis, fit: Fit, sets: GeneSets, tests: list[str]) -> pd.DataFrame:
+    """A row per test, contrast, set, index type and niche."""
+    index_types = np.flatnonzero(tested_index_types(fit, analysis.options)).tolist()
+    parts = list(
+        _niche_tests(analysis, fit, sets, index_types, np.flatnonzero(fit.contrasts["test"].isin(tests)).tolist())
+    )
+    if "celltype" in tests:
+        parts += _celltype_tests(analysis, fit, sets, index_types)
+    if not sum(map(len, parts)):
+        raise ValueError(
+            f"No set has {sets.min_genes} tested genes in any index type. Lower `min_genes`, or use larger sets."
+        )
+    table = pd.concat(parts, ignore_index=True)
+    error, half_width = student_errors(
+        table["variance"].to_numpy(), table["df"].to_numpy(), ALPHA / table["n_sigmas"].to_numpy()
+    )
+    names = {
+        "gene_set": sets.names,
+        "index_type": fit.index_names,
+        "niche_type": fit.niche_names,
+        "test": TESTS,
+        "contrast": fit.contrasts["contrast"].tolist(),
+    }
+    shown = pd.DataFrame({name: labelled(table[name].to_numpy(), values) for name, values in names.items()}).assign(
+        sigma=table["sigma"],
+        estimate=table["estimate"],
+        se=error,
+        ci_low=table["estimate"] - half_width,
+        ci_high=table["estimate"] + half_width,
+        stat=signed_statistic(table["pvalue"].to_numpy(), table["estimate"].to_numpy()),
+        df=table["df"],
+        pvalue=table["pvalue"],
+        qvalue=table.groupby(["test", "contrast"])["pvalue"].transform(lambda p: benjamini_hochberg(p.to_numpy())),
+        n_genes=table["n_genes"].astype(int),
+    )
+    return by_pvalue([shown])
+
+
+def _niche_tests(
+    analysis: Analysis, fit: Fit, sets: GeneSets, index_types: list[int], contrasts: list[int]
+) -> Iterator[pd.DataFrame]:
+    scheduler, rows = (
+        Scheduler(analysis.cohort, analysis.plan, analysis.settings, analysis.resources),
+        members(fit.genes.index),
+    )
+    genes, tasks = [analysis.positions(fit)[fit.genes.gene[own]] for own in rows], []
+    for index in index_types if contrasts else ():
+        shared = Shared(fit.index.leak_rate[index, analysis.plan.index[index].cells.units], fit.index.variances[index])
+        tasks += scheduler.blocks(
+            index, np.sort(genes[index]), partial(patient_errors, shared=shared, wanted=contrasts)
+        )
+    z, sd = {}, {}
+    for contrast in contrasts:
+        z[contrast], sd[contrast] = np.stack([_standardised(fit, contrast, b) for b in range(len(fit.sigmas))], 2)
+    with scheduler.progress("gene sets", genes) as bar:
+        for index, results in groupby(zip(tasks, scheduler.map(tasks, bar), strict=True), lambda pair: pair[0].index):
+            errors = np.concatenate([result for _, result in results])[genes[index].argsort().argsort()]
+            own, in_type = rows[index], sets.members[:, fit.genes.gene[rows[index]]]
+            for number, contrast in enumerate(contrasts):
+                for niche in np.flatnonzero(fit.niche_reported):
+                    at = own, slice(None), niche
+                    scaled = errors[:, number, :, niche] / sd[contrast][at][..., None]
+                    found = _compare(
+                        in_type, z[contrast][at], scaled, fit.genes.df[own, contrast, :, niche], sets.min_genes
+                    )
+                    yield found.assign(
+                        index_type=index,
+                        niche_type=niche,
+                        test=min(contrast, 1),
+                        contrast=contrast,
+                        sigma=fit.sigmas[found["sigma"]],
+                    )
+
+
+def _celltype_tests(analysis: Analysis, fit: Fit, sets: GeneSets, index_types: list[int]) -> Iterator[pd.DataFrame]:
+    cohort, plan, found = analysis.cohort, analysis.plan, fit.celltype
+    sd = np.sqrt(found.model_variance)
+    z = np.where(np.abs(found.leaked) < sd, found.estimate / sd, np.nan)
+    for index in index_types:
+        own, of_type = np.flatnonzero(fit.genes.index == index), plan.index[index]
+        genes = analysis.positions(fit)[fit.genes.gene[own]]
+        levels = Levels.of(cohort, plan, of_type, fit.index.leak_rate[index, of_type.cells.units], genes)
+        errors = IndexResponses.of(cohort, of_type, genes, levels, analysis.settings.method).errors / sd[own, :, None]
+        for number in range(z.shape[1]):
+            at = own, slice(number, number + 1)
+            table = _compare(
+                sets.members[:, fit.genes.gene[own]], z[at], errors[:, at[1]], found.df[at], sets.min_genes
+            )
+            yield table.assign(index_type=index, niche_type=-1, test=2, contrast=1 + number, sigma=np.nan)
+
+
+def _standardised(fit: Fit, contrast: int, bandwidth: int) -> Array:
+    """Each estimate over its model error, and that error (2, rows, niches). NaN for what leakage could explain.
+
+    Which those are does not depend on the estimates: the niche's markers, and genes that leakage could move by an error
+    more than it moves the typical gene.
+    """
+    tested = fit.status(contrast, bandwidth) == Status.TESTED
+    sd = np.sqrt(np.where(tested, fit.genes.model_variance[:, contrast, bandwidth], np.nan))
+    row, niche = np.indices(sd.shape).reshape(2, -1)
+    leaked = pd.DataFrame(
+        leaked_slopes(fit, contrast, row, np.full_like(row, bandwidth), niche, row)[1].reshape(sd.shape)
+    )
+    beyond_typical = (leaked - leaked.groupby(fit.genes.index).transform("median")).abs().to_numpy()
+    z = (fit.genes.estimate[:, contrast, bandwidth] - fit.typical(contrast, bandwidth)) / sd
+    return np.stack([np.where((beyond_typical < sd) & (fit.marker_ratio < MIN_RATIO), z, np.nan), sd])
+
+
+def _compare(sets: sparse.csr_array, z: Array, errors: Array, df: Array, min_genes: int) -> pd.DataFrame:
+    """Combined over the bandwidths, which are the second axis. `sigma` is the position of the best."""
+    found = [compare_sets(sets, np.isfinite(z[:, b]), z[:, b], errors[:, b], df[:, b]) for b in range(z.shape[1])]
+    estimate, variance, df, n_genes = np.stack(found, -1)
+    pvalues = student_pvalue(estimate, np.where((n_genes >= min_genes) & (variance > 0), variance, np.nan), df)
+    tested = np.flatnonzero(np.isfinite(pvalues).any(1))
+    best = tested, np.nan_to_num(pvalues[tested], nan=2).argmin(1)
+    columns = {"estimate": estimate[best], "variance": variance[best], "df": df[best], "n_genes": n_genes[best]}
+    combined = {"pvalue": cauchy(pvalues[tested]), "n_sigmas": np.isfinite(pvalues[tested]).sum(1)}
+    return pd.DataFrame({"gene_set": tested, "sigma": best[1], **columns, **combined})

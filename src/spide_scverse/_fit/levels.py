@@ -1,0 +1,70 @@
+"""Each unit's level of expression in an index type: pseudobulk counts at a common depth, less what leaked in."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Self
+
+import numpy as np
+import torch
+from scipy.stats import poisson
+
+from spide_scverse._arrays import Array, group_means
+from spide_scverse._fit.cohort import Cohort
+from spide_scverse._fit.context import unit_design
+from spide_scverse._fit.leak_flags import MIN_PLAUSIBLE_RATE
+from spide_scverse._fit.plan import IndexPlan, Plan
+from spide_scverse._stats.across import Weighted, weigh
+from spide_scverse._stats.components import slope_variance
+from spide_scverse._stats.study import pooled_regression
+
+PSEUDO_COUNT = 0.5
+MIN_OWN_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Levels:
+    """Levels are evidence with one column."""
+
+    weighted: Weighted
+    leaked: Weighted  # the levels that a plausible error in the leakage rate would give
+    variance: float  # between units
+
+    @classmethod
+    def of(cls, cohort: Cohort, plan: Plan, index: IndexPlan, leak_rate: Array, genes: Array) -> Self:
+        cells = index.cells
+        totals = plan.totals[cells.cell_type, cells.units]
+        n_cells = plan.totalled_cells[cells.cell_type, cells.units, None]
+        if cohort.is_normalised:
+            level, precision, leaked = totals / n_cells, np.broadcast_to(n_cells, totals.shape), np.zeros_like(totals)
+        else:
+            reach = group_means(cells.unit, cells.reach) * n_cells
+            exposure = np.einsum("ut,utg->ug", reach, plan.profile[cells.units])
+            level, precision, leaked = _from_counts(
+                totals, cohort.is_gene / (index.mean_count + 1), exposure, leak_rate
+            )
+
+        def evidence(values: Array, some: Array) -> tuple[torch.Tensor, torch.Tensor]:
+            information = torch.tensor(precision[:, some].T, dtype=torch.float64)[..., None]
+            return information[..., None], information * torch.tensor(values[:, some].T)[..., None]
+
+        design = unit_design(pooled_regression(cohort.study, cells.units, 1))
+        variance = slope_variance(*evidence(level, index.pilot), design)
+        return cls(weigh(*evidence(level, genes), variance), weigh(*evidence(leaked, genes), variance), variance.item())
+
+
+def _from_counts(totals: Array, gene_weights: Array, exposure: Array, rate: Array) -> tuple[Array, Array, Array]:
+    """Log counts over what the gene's mean would give, so that units with few cells are not biased against others."""
+    depth, leaked = (totals @ gene_weights)[:, None], rate[:, None] * exposure
+    own = depth * np.maximum((totals - leaked).sum(0), totals.sum(0) / 4 + 1e-3) / depth.sum()
+    expected = own + leaked
+    level = np.log((totals + PSEUDO_COUNT) / (expected + PSEUDO_COUNT)) - np.interp(expected, *_bias_of_log())
+    plausible = np.maximum(rate, MIN_PLAUSIBLE_RATE)[:, None]
+    return level / np.maximum(own / expected, MIN_OWN_SHARE), own**2 / expected, np.log1p(plausible * exposure / own)
+
+
+@cache
+def _bias_of_log() -> tuple[Array, Array]:
+    """Poisson means, and how far the mean log count lies from the log of each."""
+    means, counts = np.geomspace(1e-3, 200, 100)[:, None], np.arange(400)
+    logs = np.log((counts + PSEUDO_COUNT) / (means + PSEUDO_COUNT))
+    return means[:, 0], (poisson.pmf(counts, means) * logs).sum(1)

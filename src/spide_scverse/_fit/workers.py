@@ -1,0 +1,62 @@
+"""What depends on the hardware: threads, precision and the size of a block."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+
+from spide_scverse._fit.cohort import Resources
+from spide_scverse._fit.context import Context, Genes
+
+MIN_BLOCK_GENES = 8
+MAX_BLOCK_GENES = {"cpu": 256, "cuda": 4096}
+CPU_BLOCK_ELEMENTS = 2**24
+# A block holds its counts, weights and residuals in float32, and needs as much again to work in.
+CUDA_BYTES_PER_ELEMENT = 32
+CUDA_THREADS = 2
+Result = TypeVar("Result")
+
+
+def block_size(elements_per_gene: int, device: torch.device) -> int:
+    elements = CPU_BLOCK_ELEMENTS
+    if device.type == "cuda":
+        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        elements = (free - torch.cuda.memory_allocated(device)) // (CUDA_BYTES_PER_ELEMENT * CUDA_THREADS)
+    return min(max(elements // elements_per_gene, MIN_BLOCK_GENES), MAX_BLOCK_GENES[device.type])
+
+
+@contextmanager
+def threads(resources: Resources) -> Iterator[Executor]:
+    """Threads that take a block each, which beats sharing one block's small operations between them.
+
+    On a GPU, one prepares its block while the other's runs. Products keep full precision: TF32 spoils Hessians.
+    """
+    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    n_threads, precisions = torch.get_num_threads(), [backend.fp32_precision for backend in backends]
+    n_jobs = resources.n_jobs or (n_threads if resources.device == "cpu" else CUDA_THREADS)
+    workers = ThreadPoolExecutor(n_jobs, initializer=torch.set_num_threads, initargs=(1,))
+    for backend in backends:
+        backend.fp32_precision = "ieee"
+    try:
+        yield workers
+    finally:
+        workers.shutdown(cancel_futures=True)
+        torch.set_num_threads(n_threads)
+        for backend, precision in zip(backends, precisions, strict=True):
+            backend.fp32_precision = precision
+
+
+def shrinking_blocks(work: Callable[[Context, Genes], Result], context: Context, genes: Genes) -> Result:
+    """Do the work, with blocks of half the size each time that the device runs out of memory."""
+    while True:
+        try:
+            return work(context, genes)
+        except torch.OutOfMemoryError:
+            size = min(context.block_size, genes.counts.shape[1])
+            if size == 1:
+                raise
+        torch.cuda.empty_cache()
+        context = replace(context, block_size=size // 2)

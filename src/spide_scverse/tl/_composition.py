@@ -1,0 +1,117 @@
+from collections.abc import Hashable, Sequence
+from dataclasses import asdict
+from typing import Literal
+
+from spide_scverse._data import store
+from spide_scverse._data.checks.arguments import check_choices, checked_resources, checked_settings
+from spide_scverse._data.checks.design import check_something_to_fit
+from spide_scverse._data.counts import asked_genes
+from spide_scverse._data.table import Data, resolve_table
+from spide_scverse._fit.cohort import Options
+from spide_scverse._fit.left_out import left_out, untested
+from spide_scverse._fit.plan import make_plan
+
+Method = Literal["moderated", "sandwich"]
+
+
+def composition(
+    data: Data,
+    *,
+    sample_key: str,
+    condition: str | None = None,
+    reference: Hashable | None = None,
+    interaction: str | None = None,
+    interaction_reference: Hashable | None = None,
+    covariates: str | Sequence[str] | None = None,
+    index: str | Sequence[str] | None = None,
+    niche: str | Sequence[str] | None = None,
+    genes: str | Sequence[str] | None = None,
+    sigma: float | Sequence[float] | None = None,
+    layer: str | None = None,
+    method: Method = "moderated",
+    leakage: bool = True,
+    min_cells: int = 10,
+    min_samples: int = 4,
+    min_detected: int = 100,
+    device: str = "auto",
+    n_jobs: int | None = None,
+    progress: bool = True,
+    table_key: str | None = None,
+    key: str = "spide",
+) -> None:
+    """Test whether patients with more of a niche express a gene differently, and whether the condition changes that.
+
+    Each index type's pseudobulk expression is regressed on its mean log1p niche, one niche at a time, adjusted for the
+    condition. This is the association between patients that `tl.fit` removes: never report one as the other.
+
+    Parameters
+    ----------
+    data
+        An AnnData or a SpatialData on which `tl.niches` has run.
+    sample_key, condition, reference, interaction, interaction_reference
+        The design, as in `tl.fit`.
+    covariates
+        Columns of `obs` with one value per patient or section.
+    index, niche, genes, sigma, layer, leakage, min_cells, min_samples, min_detected
+        As in `tl.fit`.
+    method
+        Whether variances are moderated across triplets.
+    device, n_jobs, progress
+        As in `tl.fit`, for the leakage rates.
+    table_key
+        The table of a SpatialData that has several.
+    key
+        The name of the analysis.
+
+    Returns
+    -------
+    None. Reads the counts, the niches and the named columns of `obs`. Writes `uns[key]["composition"]`, which
+    `get.results(test="composition")` reads: the contrast `"pooled"` is the slope, and the others its differences.
+
+    Examples
+    --------
+    >>> spide.tl.composition(adata, sample_key="patient", condition="response", covariates="age")
+    """
+    from spide_scverse._data.cohort import read_cohort
+    from spide_scverse._fit.composition import run_composition
+    from spide_scverse._fit.tables import triplet_table
+    from spide_scverse._fit.testing import run_tests
+
+    adata = resolve_table(data, table_key)
+    store.check_writable(adata, key)
+    check_choices(method=(method, Method))
+    settings = checked_settings(
+        store.read_niche_info(adata, key).sigmas,
+        sigma,
+        sample_key=sample_key,
+        condition=condition,
+        reference=reference,
+        interaction=interaction,
+        interaction_reference=interaction_reference,
+        covariates=covariates,
+        index=index,
+        niche=niche,
+        genes=genes,
+        layer=layer,
+        method=method,
+        leakage=leakage,
+        min_cells=min_cells,
+        min_samples=min_samples,
+        min_detected=min_detected,
+    )
+    resources = checked_resources(device, n_jobs, progress)
+
+    reading = read_cohort(adata, key, settings)
+    if reading.cell_covariates:
+        raise ValueError(
+            f"The covariate {reading.cell_covariates[0]!r} varies within sections, and composition compares whole "
+            "patients. Leave it out, or pass its mean per patient."
+        )
+    plan = make_plan(reading.cohort, settings)
+    check_something_to_fit(plan)
+    fit = run_composition(reading.cohort, plan, settings, resources)
+    table = triplet_table(fit, run_tests(fit, list(range(len(fit.sigmas))), Options(min_samples)))
+    excluded = left_out(
+        reading.exclusions + plan.exclusions, *untested(fit, asked_genes(fit.gene_names, settings.genes))
+    )
+    store.write_answer(adata, key, "composition", table.drop(columns="weight"), excluded, asdict(settings))

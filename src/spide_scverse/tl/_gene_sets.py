@@ -1,0 +1,82 @@
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from spide_scverse._data import store
+from spide_scverse._data.checks.arguments import check_whole, checked_resources, choose_test
+from spide_scverse._data.gene_sets import Net, read_gene_sets
+from spide_scverse._data.table import Data, resolve_table, texts
+from spide_scverse._fit.left_out import left_out
+from spide_scverse._fit.record import Exclusion
+
+
+def gene_sets(
+    data: Data,
+    *,
+    net: Net,
+    test: str | Sequence[str] | None = None,
+    min_genes: int = 5,
+    layer: str | None = None,
+    device: str = "auto",
+    n_jobs: int | None = None,
+    client: Any = None,
+    progress: bool = True,
+    table_key: str | None = None,
+    key: str = "spide",
+) -> None:
+    """Test whether the genes of a set respond more than the other genes do.
+
+    Patients are the replicates, so correlated genes do not count as independent. Genes that leakage could move are left
+    out of both sides.
+
+    Parameters
+    ----------
+    data
+        An AnnData or a SpatialData on which `tl.test` has run, with the same cells and counts.
+    net
+        A dict from each set's name to its genes, the path of a GMT file in UTF-8, or a table with a `source` (the set)
+        and a `target` (the gene) per row, as decoupler has them. Weights are not used.
+    test
+        Any of `"pooled"`, `"condition"` and `"celltype"`; by default, all that the fit has.
+    min_genes
+        The tested genes that a set needs in an index type. It also needs as many outside it as within.
+    layer
+        Where the counts are now, if they have moved since the fit.
+    device, n_jobs, client, progress
+        As in `tl.fit`.
+    table_key
+        The table of a SpatialData that has several.
+    key
+        The name of the analysis.
+
+    Returns
+    -------
+    None. Reads the counts again. Writes `uns[key]["gene_sets"]`, which `get.results(test="gene_sets")` reads.
+
+    Examples
+    --------
+    >>> sets = {"first ten": adata.var_names[:10], "next ten": adata.var_names[10:20]}
+    >>> spide.tl.gene_sets(adata, net=sets)
+    """
+    from spide_scverse._data.cohort import read_again
+    from spide_scverse._fit.analysis import Analysis
+    from spide_scverse._fit.gene_sets import TESTS, GeneSets, gene_set_table
+
+    adata = resolve_table(data, table_key)
+    store.check_writable(adata, key)
+    check_whole(1, min_genes=min_genes)
+    fit, results = store.read_fit(adata, key), store.read_results(adata, key)
+    available = TESTS if results.flat else TESTS[:1]
+    tests = [choose_test(name, available) for name in texts(test) or available]
+    sets = GeneSets(*read_gene_sets(net, fit.gene_names), min_genes)
+    resources = checked_resources(device, n_jobs, progress, client)
+
+    table = gene_set_table(Analysis(*read_again(adata, key, layer), resources, results.options), fit, sets, tests)
+    n_genes = sets.members.sum(1).astype(int)
+    reason = "{} of its genes are on the panel; it needs min_genes={} that are tested, and as many outside it"
+    untested = [
+        Exclusion("gene set", reason.format(n_genes[number], min_genes), sets.names[number])
+        for number in np.setdiff1d(np.arange(len(n_genes)), table["gene_set"].cat.codes.unique())
+    ]
+    store.write_answer(adata, key, "gene_sets", table, left_out(untested), {"test": tests, "min_genes": min_genes})
