@@ -115,3 +115,9 @@ def test_sections_of_mouse_hypothalamus():
     results = spide.get.results(analyse(adata, sample_key="section", condition=None))
     assert results["index_type"].nunique() == 9 and results["pvalue"].between(0, 1).all()
     assert "did not converge" not in " ".join(spide.get.excluded(adata)["reason"])
+
+
+def test_a_single_pair_of_types_keeps_its_level():
+    adata = simulate(n_samples=6, n_cells=300, n_types=2, n_genes=1000, n_pooled=0, n_condition=0)
+    pvalues = spide.get.results(analyse(adata, index="type_0"))["pvalue"]
+    assert len(pvalues) > 950 and (pvalues < 0.05).mean() < 0.07 and pvalues.min() > 5e-5

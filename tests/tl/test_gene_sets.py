@@ -72,13 +72,21 @@ def test_gene_order_is_free_and_untested_sets_are_listed(adata, method):
 def test_comparison_matches_a_loop():
     rng = np.random.default_rng(0)
     member, usable = rng.random((4, 50)) < 0.2, rng.random(50) < 0.8
-    z, errors, df = rng.normal(size=50), rng.normal(size=(50, 7)), rng.uniform(3, 6, 50)
+    z, errors, df = rng.normal(0, 3, 50), rng.normal(size=(50, 7)), rng.uniform(3, 6, 50)
     for row, found in zip(member, compare_sets(sparse.csr_array(1.0 * member), usable, z, errors, df).T, strict=True):
-        inside, outside = row & usable, ~row & usable
-        variance = sum((errors[inside, p].mean() - errors[outside, p].mean()) ** 2 for p in range(7))
-        np.testing.assert_allclose(
-            found, [z[inside].mean() - z[outside].mean(), variance, df[inside].mean(), inside.sum()]
-        )
+        inside, outside = sides = row & usable, ~row & usable
+        sandwich = sum((errors[inside, p].mean() - errors[outside, p].mean()) ** 2 for p in range(7))
+        excess = sum(side.sum() * (z[side].var() - errors[side].var(0).sum()) for side in sides) / (usable.sum() - 2)
+        spread = max(excess, 0) * sum(1 / side.sum() for side in sides)
+        set_df = (sandwich + spread) ** 2 / (sandwich**2 / df[inside].mean() + spread**2 / (inside.sum() - 1))
+        np.testing.assert_allclose(found, [z[inside].mean() - z[outside].mean(), sandwich + spread, set_df, inside.sum()])
+
+
+def test_one_strong_gene_does_not_carry_a_set():
+    adata = analyse(simulate(n_samples=20, n_genes=60, n_pooled=1, n_condition=0, effect=1))
+    gene = adata.uns["truth"]["gene"].iloc[0]
+    assert spide.get.results(adata, test="pooled")["qvalue"].iloc[0] < 1e-10
+    assert gene_sets(adata, {"one": [gene, *adata.var_names.drop(gene)[:14]]}, test="pooled")["pvalue"].min() > 0.01
 
 
 @pytest.mark.parametrize(

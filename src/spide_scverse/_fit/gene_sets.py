@@ -147,7 +147,7 @@ def _compare(sets: sparse.csr_array, z: Array, errors: Array, df: Array, min_gen
     """Combined over the bandwidths, which are the second axis. `sigma` is the position of the best."""
     found = [compare_sets(sets, np.isfinite(z[:, b]), z[:, b], errors[:, b], df[:, b]) for b in range(z.shape[1])]
     estimate, variance, df, n_genes = np.stack(found, -1)
-    pvalues = student_pvalue(estimate, np.where((n_genes >= min_genes) & (variance > 0), variance, np.nan), df)
+    pvalues = student_pvalue(estimate, np.where(n_genes >= min_genes, variance, np.nan), df)
     tested = np.flatnonzero(np.isfinite(pvalues).any(1))
     best = tested, np.nan_to_num(pvalues[tested], nan=2).argmin(1)
     columns = {"estimate": estimate[best], "variance": variance[best], "df": df[best], "n_genes": n_genes[best]}

@@ -31,7 +31,7 @@ def level_tables(fit: Fit, tests: list[ContrastTest]) -> dict[str, pd.DataFrame]
 
 
 def by_pvalue(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    table = pd.concat(tables)
+    table = pd.concat([table for table in tables if len(table)] or tables[:1])
     categories = dict.fromkeys(tables[0].select_dtypes("category"), "category")
     return table.astype(categories).sort_values("pvalue", kind="stable", ignore_index=True)
 

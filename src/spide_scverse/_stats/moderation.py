@@ -163,7 +163,11 @@ def _predicted_variance(triplets: Triplets) -> Array:
         ]
     )
     known = features[learned]
-    coefficients = np.linalg.lstsq(known.T @ known, known.T @ excess[learned], rcond=1e-12)[0]
+    gram, moments, used = known.T @ known, known.T @ excess[learned], np.ones(known.shape[1], bool)
+    # A mean that leaves the triplet out falls as the triplet rises, so a negative coefficient would read its own noise.
+    for _ in range(len(others) + 1):
+        coefficients = np.linalg.lstsq(gram * np.outer(used, used), moments * used, rcond=1e-12)[0]
+        used[1 : 1 + len(others)] &= coefficients[1 : 1 + len(others)] > 0
     return triplets.model_variance * np.exp(features.clip(known.min(0), known.max(0)) @ coefficients)
 
 
