@@ -79,7 +79,9 @@ def test_comparison_matches_a_loop():
         excess = sum(side.sum() * (z[side].var() - errors[side].var(0).sum()) for side in sides) / (usable.sum() - 2)
         spread = max(excess, 0) * sum(1 / side.sum() for side in sides)
         set_df = (sandwich + spread) ** 2 / (sandwich**2 / df[inside].mean() + spread**2 / (inside.sum() - 1))
-        np.testing.assert_allclose(found, [z[inside].mean() - z[outside].mean(), sandwich + spread, set_df, inside.sum()])
+        np.testing.assert_allclose(
+            found, [z[inside].mean() - z[outside].mean(), sandwich + spread, set_df, inside.sum()]
+        )
 
 
 def test_one_strong_gene_does_not_carry_a_set():

@@ -15,6 +15,7 @@ RIDGE = 1e-3
 # Where leakage could explain all of a gene's counts, its own mean needs a firmer hold.
 LEAK_PSEUDO_COUNT = 0.5
 LEAK_RIDGE = 4.0
+OFFSET_RIDGE = 1e9
 MAX_INTERCEPT_STEP = 2.0
 MAX_RMS_STEP = 1.0
 RELEASE_Z = 6.0
@@ -59,17 +60,24 @@ class Sums:
 
 
 def solve(
-    block: Block, histogram: Histogram, max_iter: int, tol: float, start: Coefficients | None = None, n_held: int = 0
+    block: Block,
+    histogram: Histogram,
+    max_iter: int,
+    tol: float,
+    start: Coefficients | None = None,
+    n_held: int = 0,
+    offset: bool = False,
 ) -> Solution:
     """Fit each gene until a step promises less than `tol` in twice its log-likelihood, and take that step.
 
     The last `n_held` slopes are held near zero unless the counts clearly say otherwise. With none held and no leakage,
-    this is maximum likelihood.
+    this is maximum likelihood. As an `offset`, log depth keeps a slope of 1.
     """
     totals, leaked = _stratum_totals(block)
     pseudo_count = PSEUDO_COUNT + LEAK_PSEUDO_COUNT * leaked.clamp_max(1)
     leaked_share = (leaked.sum(0) / totals.sum(0).clamp_min(1)).clamp_max(1)
     ridge = (RIDGE + LEAK_RIDGE * leaked_share).repeat(block.design.n_slopes, 1)
+    ridge[0] += OFFSET_RIDGE * offset
     start = start or _start(block, histogram, torch.maximum(totals - leaked, totals / 4) + pseudo_count, totals)
     solution = torch.cat([start.intercepts, start.slopes, start.dispersion[None]])
     active = torch.arange(block.n_genes, device=solution.device)
@@ -135,7 +143,9 @@ def _linearise(sums: Sums, at: Coefficients, pseudo_count: Tensor, ridge: Tensor
     intercept_score = sums.scores[:, 0] + pseudo_count
     total = torch.maximum(sums.weights[:, 0] + pseudo_count, intercept_score.abs() / MAX_INTERCEPT_STEP)
     hessian = Hessian.of(total, sums.weights[:, 1:], sums.products, ridge)
-    return hessian, intercept_score, sums.scores[:, 1:].sum(0) - ridge * at.slopes
+    # The ridge draws depth's slope to 1, and the others to 0.
+    from_prior = torch.cat([at.slopes[:1] - 1, at.slopes[1:]])
+    return hessian, intercept_score, sums.scores[:, 1:].sum(0) - ridge * from_prior
 
 
 def _hold(hessian: Hessian, intercept_score: Tensor, slope_score: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 from scipy import sparse
 
-from spide_scverse._arrays import Array, members, membership
+from spide_scverse._arrays import Array, members
 
 
 class Counts(Protocol):
@@ -26,15 +26,23 @@ class Counts(Protocol):
         """The counts of each (cells, ascending genes), in one pass."""
 
 
+def libraries(counts: Counts, is_gene: Array) -> Array:
+    library = np.zeros(counts.shape[0])
+    for cells, genes, chunk in counts.chunks():
+        library[cells] += chunk @ is_gene[genes].astype(float)
+    return library
+
+
 def libraries_and_totals(counts: Counts, is_gene: Array, group: Array, n_groups: int) -> tuple[Array, Array]:
     """Each cell's library size, and each group's total counts (groups, genes)."""
-    library, totals = np.zeros(counts.shape[0]), np.zeros((n_groups, counts.shape[1]))
+    library, totals = np.zeros(counts.shape[0]), np.zeros((n_groups + 1, counts.shape[1]))
     for cells, genes, chunk in counts.chunks():
+        chunk = sparse.csr_array((chunk.data.astype(float), chunk.indices, chunk.indptr), chunk.shape)
         library[cells] += _magnitudes(chunk) @ is_gene[genes].astype(float)
-        sums = (membership(group[cells], n_groups) @ chunk).tocoo()
-        totals[:, genes][sums.coords] += sums.data
-    totals[:, ~is_gene] = 0
-    return library, totals
+        present, code = np.unique(group[cells], return_inverse=True)
+        positions = code.astype(chunk.indices.dtype).repeat(np.diff(chunk.indptr)), chunk.indices
+        totals[present, genes] += sparse.coo_array((chunk.data, positions), (len(present), chunk.shape[1])).toarray()
+    return library, totals[:-1] * is_gene
 
 
 def depths_and_detection(counts: Counts, cell_type: Array, gene_weights: Array) -> tuple[Array, Array]:

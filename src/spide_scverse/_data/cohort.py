@@ -8,8 +8,13 @@ from anndata import AnnData
 
 from spide_scverse._arrays import Array, group_codes, per_group
 from spide_scverse._data import limits
-from spide_scverse._data.checks.counts import check_gene_names, checked_counts
-from spide_scverse._data.checks.design import check_one_patient_per_section, check_one_unit_per_patient
+from spide_scverse._data.blocks import is_blocks
+from spide_scverse._data.checks.counts import checked_counts, checked_genes
+from spide_scverse._data.checks.design import (
+    check_condition_within_sections,
+    check_one_patient_per_section,
+    check_one_unit_per_patient,
+)
 from spide_scverse._data.counts import is_gene
 from spide_scverse._data.current import counts_fingerprint, current_fit, current_niches, density, labels_fingerprint
 from spide_scverse._data.design import read_design
@@ -20,6 +25,8 @@ from spide_scverse._data.variables import read_variables
 from spide_scverse._fit.cohort import Cohort, Settings
 from spide_scverse._fit.plan import Plan, make_plan
 from spide_scverse._fit.record import Exclusion
+
+BLOCKS_NOTE = "The replicates are spatial blocks, so the conclusions are about these sections only, not about patients."
 
 
 @dataclass(frozen=True)
@@ -36,19 +43,22 @@ class Reading:
 
 def read_cohort(adata: AnnData, key: str, settings: Settings) -> Reading:
     info, position = current_niches(adata, key)
-    check_gene_names(adata)
-    genes = [str(name) for name in adata.var_names]
+    genes = checked_genes(adata, settings.genes)
     real = is_gene(genes)
     require_known(settings.index or [], info.types, "index", "the cell types")
     require_known(settings.niche or [], info.niches, "niche", "the niche types")
-    require_known(settings.genes or [], np.array(genes)[real], "genes", "the genes (control probes aside)")
     if len(info.niches) < 2:
         raise ValueError(f"There is one niche type only, {info.niches[0]!r}, and a type's own niche is not tested.")
 
     cell_type, section = read_labels(adata, info.cluster_key, info.library_key)
     variables, names = read_variables(adata, settings)
     piece = np.nan_to_num(position[:, 2], nan=-1).astype(int)
-    check_one_patient_per_section(variables.assign(section=section), settings.sample_key, info.library_key)
+    if is_blocks(adata, settings.sample_key):
+        notes = [BLOCKS_NOTE]
+        check_condition_within_sections(variables.assign(section=piece)[piece >= 0], names)
+    else:
+        notes = []
+        check_one_patient_per_section(variables.assign(section=section), settings.sample_key, info.library_key)
     design = read_design(variables, names, piece, settings)
     study = design.study
     if settings.method == "mixed":
@@ -86,7 +96,12 @@ def read_cohort(adata: AnnData, key: str, settings: Settings) -> Reading:
         *(Exclusion("gene", "a control probe", genes[gene]) for gene in np.flatnonzero(~real)),
     ]
     return Reading(
-        cohort, position, design.cell_covariates, exclusions, design.notes, labels_fingerprint(variables, position)
+        cohort,
+        position,
+        design.cell_covariates,
+        exclusions,
+        notes + design.notes,
+        labels_fingerprint(variables, position),
     )
 
 

@@ -50,9 +50,9 @@ def read_design(cells: pd.DataFrame, names: dict[str, str], piece: Array, settin
     stratum[complete] = group_codes(unit[complete], piece[complete], *_codes(cells[complete].filter(["within"])))
     limits.UNITS.check(unit.max() + 1, "This design")
 
-    units = _observed(cells[of_unit].iloc[per_group(unit[has_unit], np.flatnonzero(has_unit))])
+    units = observed(cells[of_unit].iloc[per_group(unit[has_unit], np.flatnonzero(has_unit))])
     study = _study(units, names, per_patient, settings)
-    matrices = _covariate_matrices(_observed(cells[complete][per_cell]), names)
+    matrices = covariate_matrices(observed(cells[complete][per_cell]), names)
     cell_columns = np.zeros((len(cells), sum(matrix.shape[1] for matrix in matrices.values())))
     cell_columns[complete] = np.column_stack([cell_columns[complete, :0], *matrices.values()])
     notes = [
@@ -68,7 +68,7 @@ def _codes(frame: pd.DataFrame) -> list[Array]:
     return [pd.factorize(values, sort=True)[0] for _, values in frame.items()]
 
 
-def _observed(frame: pd.DataFrame) -> pd.DataFrame:
+def observed(frame: pd.DataFrame) -> pd.DataFrame:
     used = {str(name): values.cat.remove_unused_categories() for name, values in frame.items() if is_labels(values)}
     return frame.assign(**used).reset_index(drop=True)
 
@@ -84,7 +84,7 @@ def _missing(cells: pd.DataFrame, names: dict[str, str]) -> list[Exclusion]:
     return exclusions
 
 
-def _covariate_matrices(frame: pd.DataFrame, names: dict[str, str]) -> dict[str, Array]:
+def covariate_matrices(frame: pd.DataFrame, names: dict[str, str]) -> dict[str, Array]:
     """Each covariate's standardised columns, under the user's name. A constant has none."""
     varying = [str(name) for name in frame if frame[name].nunique() > 1]
     widths = [frame[name].nunique() - 1 if is_labels(frame[name]) else 1 for name in varying]
@@ -101,7 +101,7 @@ def _matrix(formula: str, frame: pd.DataFrame) -> Array:
 
 
 def _study(units: pd.DataFrame, names: dict[str, str], per_patient: list[str], settings: Settings) -> Study:
-    covariates, nothing = _covariate_matrices(units[per_patient], names), np.empty((len(units), 0))
+    covariates, nothing = covariate_matrices(units[per_patient], names), np.empty((len(units), 0))
     if "condition" not in units:
         contrasts = []
     elif is_labels(units["condition"]):

@@ -102,6 +102,10 @@ def check_writable(adata: AnnData, key: str) -> None:
         raise ValueError(f"uns[{key!r}] holds something else, which would be lost. Choose another `key`.")
     if key in adata.uns:
         _check_version(adata, key)
+    check_can_hold(adata)
+
+
+def check_can_hold(adata: AnnData) -> None:
     if adata.is_view and adata.isbacked:
         raise ValueError("A view of a file on disk cannot hold results. Load it with `.to_memory()` first.")
 

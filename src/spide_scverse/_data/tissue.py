@@ -11,6 +11,7 @@ from anndata import AnnData
 from spide_scverse._arrays import Array, members
 from spide_scverse._cells.geometry import cell_spacing, islands, touching_sections
 from spide_scverse._data import limits
+from spide_scverse._data.blocks import read_sections
 from spide_scverse._data.checks import coordinates as checks
 from spide_scverse._data.coordinates import from_obsm
 from spide_scverse._data.messages import listed, require_known
@@ -25,10 +26,7 @@ class Tissue:
 
 def read_labels(adata: AnnData, cluster_key: str, library_key: str | None) -> tuple[pd.Categorical, pd.Categorical]:
     """Each cell's type and section."""
-    cell_type = labels(adata, cluster_key, "cluster_key")
-    if library_key is None:
-        return cell_type, pd.Categorical.from_codes(np.zeros(adata.n_obs, int), pd.Index(["the section"]))
-    return cell_type, labels(adata, library_key, "library_key")
+    return labels(adata, cluster_key, "cluster_key"), read_sections(adata, library_key)
 
 
 def niche_fingerprint(

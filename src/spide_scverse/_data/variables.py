@@ -27,12 +27,12 @@ def read_variables(adata: AnnData, settings: Settings) -> tuple[pd.DataFrame, di
         cells["within"], names["within"] = labels(adata, settings.within, "within"), settings.within
         limits.LEVELS.check(cells["within"].nunique(), f"within={settings.within!r}")
     for number, name in enumerate(settings.covariates):
-        cells[f"covariate{number}"] = _covariate(column(adata, name, "covariates"), n_patients)
+        cells[f"covariate{number}"] = read_covariate(column(adata, name, "covariates"), n_patients)
         names[f"covariate{number}"] = name
     return cells, names
 
 
-def _covariate(values: pd.Series, n_patients: int) -> pd.Series:
+def read_covariate(values: pd.Series, n_patients: int) -> pd.Series:
     """Labels also fit a number with few values, so integers that could be codes are read as labels."""
     if _is_number(values) and not _could_be_codes(values, n_patients):
         return _numbers(values)

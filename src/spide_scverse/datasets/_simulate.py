@@ -11,6 +11,7 @@ from spide_scverse._arrays import Array, group_codes, group_means, members
 from spide_scverse._cells.niches import section_niches
 from spide_scverse._data.checks.arguments import check_positive, check_whole
 from spide_scverse._data.messages import require_known
+from spide_scverse.datasets._regions import draw_regions
 from spide_scverse.datasets._tissue import DesignName, draw_cells, draw_sections, lay_out, smooth_fields
 
 LEAK_NEIGHBOURS = 4
@@ -39,6 +40,8 @@ def simulate(
     leakage: float = 0,
     covariate_effect: float = 0,
     subtype_effect: float = 0,
+    n_regions: int = 2,
+    field_range: float = 200,
     rng: int | np.random.Generator | None = None,
 ) -> AnnData:
     """Simulate a cohort with known niche effects. Every nuisance is off by default.
@@ -50,7 +53,10 @@ def simulate(
     design
         What `obs["condition"]` holds: `"two_groups"` (control, treated), `"three_groups"` (and combined),
         `"continuous"` (0 to 2), `"paired"` (before and after in each patient), or `"paired_groups"` (the same, with
-        patients in an `obs["group"]` of control or treated, and effects after treatment only).
+        patients in an `obs["group"]` of control or treated, and effects after treatment only). `"regions"` draws
+        no cohort but `n_sections` grids of spots, 100 µm apart, from the spatial mixed model of `tl.regions`. It uses
+        `n_cells`, `n_genes`, `n_condition` (the genes that differ in each region), `effect`, `mean_count`,
+        `spatial_field` (the field's SD), `n_regions` and `field_range`.
     sigma
         The bandwidth at which genes respond, in µm.
     n_pooled, n_condition
@@ -84,6 +90,8 @@ def simulate(
     subtype_effect
         The SD of the difference between the two levels of `subtype`, whose mix follows the first type's niche, in a
         tenth of genes. Try 1.
+    n_regions, field_range
+        For `"regions"`: their number, and the field's κ in µm.
     rng
         A seed or a generator.
 
@@ -91,17 +99,22 @@ def simulate(
     -------
     Sparse counts; `obs` with `cell_type`, `patient`, `section`, `condition`, `age`, `slide`, `area` and `subtype`;
     `obsm["spatial"]` in µm; and `uns["truth"]`, with a row per effect that is not zero: `gene`, `index_type`,
-    `niche_type`, `test`, `contrast`, `estimate` and `estimate_per_sd`, as in `get.results`.
+    `niche_type`, `test`, `contrast`, `estimate` and `estimate_per_sd`, as in `get.results`. For `"regions"`, `obs`
+    has `section` and `region`, and the truth `gene`, `region`, `contrast` and `estimate`.
 
     Examples
     --------
     >>> cohort = spide.datasets.simulate(n_samples=6, n_cells=500, slope_variation=0.05, leakage=0.1, rng=0)
     """
-    check_whole(2, n_samples=n_samples, n_types=n_types)
+    check_whole(2, n_samples=n_samples, n_types=n_types, n_regions=n_regions)
     check_whole(1, n_cells=n_cells, n_genes=n_genes, n_sections=n_sections)
-    check_positive(sigma=sigma, mean_count=mean_count)
+    check_positive(sigma=sigma, mean_count=mean_count, field_range=field_range)
     require_known([design], get_args(DesignName), "design", "the designs")
     rng = np.random.default_rng(rng)
+    if design == "regions":
+        effects = rng.choice(np.ravel(effect), (n_regions - 1, n_genes)) * rng.choice([-1, 1], (n_regions - 1, n_genes))
+        effects *= rng.random(effects.shape).argsort(1) < n_condition
+        return draw_regions(rng, (n_sections, n_cells, n_genes), effects, mean_count, spatial_field, field_range)
     sections, contrasts = draw_sections(rng, design, n_samples, n_sections)
     dose = np.column_stack([values - values.mean() for values in contrasts.values()])
     patient, unit = (

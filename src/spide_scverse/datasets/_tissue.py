@@ -7,7 +7,7 @@ import pandas as pd
 
 from spide_scverse._arrays import Array
 
-DesignName = Literal["two_groups", "three_groups", "continuous", "paired", "paired_groups"]
+DesignName = Literal["two_groups", "three_groups", "continuous", "paired", "paired_groups", "regions"]
 CELLS_PER_UM2 = 0.006
 GAP_UM = 400
 

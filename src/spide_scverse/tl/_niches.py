@@ -76,7 +76,6 @@ def niches(
     check_choices(edge=(edge, Edge))
     cell_type, section = read_labels(adata, cluster_key, library_key)
     limits.CELL_TYPES.check(len(cell_type.categories), f"obs[{cluster_key!r}]")
-    limits.SECTIONS.check(len(section.categories), f"obs[{library_key!r}]")
     types = cell_type.categories.tolist()
     names, niche_of_type = merge_types(types, merge)
     positions = read_positions(data, adata, spatial_key, coordinate_system) * um_per_unit

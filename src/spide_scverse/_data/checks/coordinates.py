@@ -11,18 +11,32 @@ from spide_scverse._data.table import labels
 
 CELL_DIAMETER_UM = 15
 MAX_CELL_SPACING_UM = 20
+MAX_EXTENT_OVER_BULK = 100
 MAX_SIGMA_OVER_SPACING = 300
 # Where the readers of spatialdata-io and squidpy put CosMx's coordinates on the whole slide.
 GLOBAL_KEYS = ("global", "spatial_fov")
 
 
-def check_positions(positions: Array, sections: dict[str, Array], smallest_sigma: float) -> None:
-    if not sections:
-        raise ValueError("No cell has both a type and a section. Check `cluster_key` and `library_key`.")
-    if n_missing := sum((~np.isfinite(positions[rows]).all(1)).sum() for rows in sections.values()):
+def check_finite(positions: Array) -> None:
+    if n_missing := (~np.isfinite(positions).all(1)).sum():
         raise ValueError(
             f"{n_missing} cells have NaN or infinite coordinates. Remove them, or fill the coordinates in."
         )
+
+
+def check_no_strays(xy: Array, section: str) -> None:
+    extent, bulk = np.ptp(xy, axis=0).max(), np.ptp(np.quantile(xy, (0.01, 0.99), 0, method="nearest"), axis=0).max()
+    if extent > MAX_EXTENT_OVER_BULK * bulk:
+        raise ValueError(
+            f"Section {section!r} spans {extent:.3g} units, but 98% of its cells lie within {bulk:.3g}. Remove the "
+            "cells with stray coordinates."
+        )
+
+
+def check_positions(positions: Array, sections: dict[str, Array], smallest_sigma: float) -> None:
+    if not sections:
+        raise ValueError("No cell has both a type and a section. Check `cluster_key` and `library_key`.")
+    check_finite(positions[np.concatenate(list(sections.values()))])
     for name, rows in sections.items():
         extent = np.ptp(positions[rows], axis=0)
         limits.EXTENT.check(extent[:2].max() / smallest_sigma, f"At sigma={smallest_sigma:g}, section {name!r}")

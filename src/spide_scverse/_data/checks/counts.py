@@ -5,18 +5,23 @@ from anndata import AnnData
 
 from spide_scverse._arrays import Array
 from spide_scverse._data import limits
-from spide_scverse._data.counts import CountReader
+from spide_scverse._data.counts import CountReader, is_gene
 from spide_scverse._data.messages import listed, require_known
 
 NOT_FINITE = "NaN or infinite values"
 
 
-def check_gene_names(adata: AnnData) -> None:
+def checked_genes(adata: AnnData, chosen: list[str] | None) -> list[str]:
+    """The genes' names, once they are seen to be distinct and to hold those chosen."""
     if adata.n_vars == 0:
         raise ValueError("The table has no genes.")
     if not adata.var_names.is_unique:
         repeated = adata.var_names[adata.var_names.duplicated()].unique()
         raise ValueError(f"Duplicate gene names: {listed(repeated)}. Run `adata.var_names_make_unique()`.")
+    genes = [str(name) for name in adata.var_names]
+    if chosen is not None:
+        require_known(chosen, np.array(genes)[is_gene(genes)], "genes", "the genes (control probes aside)")
+    return genes
 
 
 def checked_counts(adata: AnnData, layer: str | None, allow_normalised: bool = False) -> tuple[CountReader, bool]:

@@ -7,6 +7,8 @@ from spide_scverse._arrays import Array
 from spide_scverse._data.messages import listed
 from spide_scverse._fit.plan import Plan
 
+MAX_SHARE_UNDER_ONE_CONDITION = 0.1
+
 
 def check_one_patient_per_section(cells: pd.DataFrame, sample_key: str, library_key: str | None) -> None:
     """`cells` has `section`, `sample` and, if there is one, `condition`."""
@@ -28,6 +30,17 @@ def check_one_patient_per_section(cells: pd.DataFrame, sample_key: str, library_
     raise ValueError(message)
 
 
+def check_condition_within_sections(cells: pd.DataFrame, names: dict[str, str]) -> None:
+    """For spatial blocks as the replicates."""
+    for factor in cells.columns.intersection(["condition", "group"]):
+        if (cells.groupby("section")[factor].transform("nunique") == 1).mean() > MAX_SHARE_UNDER_ONE_CONDITION:
+            raise ValueError(
+                f"{names['sample']!r} names spatial blocks, which cannot be the replicates of {names[factor]!r}: it is "
+                "the same over whole sections, so the blocks would only show that those sections differ. Give "
+                "`sample_key` the patients, or leave the condition out."
+            )
+
+
 def check_one_unit_per_patient(sample: pd.Series) -> None:
     if sample.duplicated().any():
         raise ValueError(
@@ -40,8 +53,8 @@ def check_enough_patients(sample: pd.Series, sample_key: str, min_samples: int) 
     if sample.nunique() < min_samples:
         raise ValueError(
             f"{sample_key!r} has {sample.nunique()} patients with complete labels, and min_samples is {min_samples}. "
-            "Patients are the replicates. With too few, sections can stand in (`sample_key` set to the sections), but "
-            "the conclusions are then about those sections only."
+            "Patients are the replicates. With too few, the sections or the blocks of `tl.spatial_blocks` can stand in "
+            "as `sample_key`, but the conclusions are then about those sections only."
         )
 
 

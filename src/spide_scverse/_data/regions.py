@@ -1,0 +1,82 @@
+"""From a table to the comparisons between its regions."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from spide_scverse._arrays import Array, group_codes, group_means
+from spide_scverse._data import limits
+from spide_scverse._data.design import covariate_matrices, observed
+from spide_scverse._data.messages import listed
+from spide_scverse._data.table import column, labels
+from spide_scverse._data.variables import read_covariate, reference_first
+from spide_scverse._fit.record import Exclusion
+from spide_scverse._fit.regions import Comparison
+
+REST = "rest"
+MIN_DF = 2
+
+
+def read_sizes(adata: AnnData, size_key: str) -> Array:
+    sizes = pd.to_numeric(column(adata, size_key, "size_key"), errors="coerce").to_numpy(float, na_value=np.nan)
+    if np.isnan(sizes).all() or (sizes < 0).any() or np.isinf(sizes).any():
+        raise ValueError(f"obs[{size_key!r}] must hold each cell's size as a number of at least 0, and not its log.")
+    return sizes
+
+
+def read_region_cells(
+    adata: AnnData, groupby: str, covariates: list[str], cluster: Array, size: Array
+) -> tuple[pd.DataFrame, dict[str, str], list[Exclusion]]:
+    """The region and covariates of the cells that can be used, by position; the user's names; and what cannot."""
+    cells, names = pd.DataFrame({"region": labels(adata, groupby, "groupby")}), {"region": groupby}
+    limits.REGIONS.check(cells["region"].nunique(), f"obs[{groupby!r}]")
+    for number, name in enumerate(covariates):
+        cells[f"covariate{number}"] = read_covariate(column(adata, name, "covariates"), adata.n_obs)
+        names[f"covariate{number}"] = name
+    lacking = {f"no value in obs[{names[str(name)]!r}]": values.isna().to_numpy() for name, values in cells.items()}
+    lacking |= {"no section or patient": cluster < 0, "no counts": ~(size > 0)}
+    kept, exclusions = np.ones(len(cells), bool), []
+    for reason, lacks in lacking.items():
+        if n_cells := int((kept & lacks).sum()):
+            exclusions.append(Exclusion("cells", reason, n_cells=n_cells))
+        kept &= ~lacks
+    return cells[kept], names, exclusions
+
+
+def comparisons(
+    cells: pd.DataFrame, names: dict[str, str], reference: str | None, table: Comparison
+) -> Iterator[tuple[str, str, Comparison]]:
+    """Each region, its contrast's name, and its comparison. `table` has a row for every cell, and no columns yet."""
+    region = cells["region"].cat.remove_unused_categories()
+    levels = region.cat.categories.tolist()
+    if len(levels) < 2:
+        raise ValueError(f"{names['region']!r} has one level only ({listed(levels)}), so nothing to compare.")
+    against_rest = (reference == REST and REST not in levels) or (reference is None and len(levels) > 2)
+    if not against_rest:
+        reference, *levels = reference_first(region, reference, "reference", names["region"]).cat.categories
+    for level in levels:
+        own = cells if against_rest else cells[region.isin([reference, level])]
+        covariates = covariate_matrices(observed(own.drop(columns="region")), names)
+        comparison = table[own.index.to_numpy()]
+        section = group_codes(comparison.section)
+        columns = np.column_stack([*covariates.values(), own["region"] == level]).astype(float)
+        # The sections' intercepts have already taken what is the same over each of them.
+        varies = (columns - group_means(section, columns)[section]).std(0) > 1e-9
+        columns = columns[:, np.append(varies[:-1], True)]
+        comparison = Comparison(comparison.rows, comparison.xy, section, comparison.cluster, comparison.size, columns)
+        order = np.lexsort((comparison.size, *comparison.xy.T, comparison.cluster, section))
+        yield level, f"{level} - {REST if against_rest else reference}", comparison[order]
+
+
+def why_untestable(comparison: Comparison, method: str) -> str | None:
+    inside = comparison.columns[:, -1:]
+    if not (inside - group_means(comparison.section, inside)[comparison.section]).any():
+        return "it shares no section with its reference, and regions are compared within sections"
+    df = comparison.df()
+    if np.isnan(df):
+        return "the covariates determine it; leave them out"
+    if df < MIN_DF and method != "glmm":
+        return "it or its reference lies in too few clusters; join regions, add sections, or use method='glmm'"
+    return None

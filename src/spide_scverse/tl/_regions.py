@@ -1,0 +1,148 @@
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import Literal
+
+import numpy as np
+
+from spide_scverse._arrays import labelled
+from spide_scverse._cells.survey import libraries
+from spide_scverse._data import limits, store
+from spide_scverse._data.blocks import cut_blocks, read_sections
+from spide_scverse._data.checks.arguments import check_choices, check_whole, checked_resources
+from spide_scverse._data.checks.counts import checked_counts, checked_genes
+from spide_scverse._data.coordinates import read_positions
+from spide_scverse._data.counts import asked_genes, is_gene
+from spide_scverse._data.messages import listed
+from spide_scverse._data.table import Data, labels, resolve_table, text, texts
+from spide_scverse._fit.left_out import left_out
+from spide_scverse._fit.record import Exclusion
+
+Method = Literal["score", "wald", "glmm"]
+
+
+def regions(
+    data: Data,
+    *,
+    groupby: str,
+    library_key: str | None,
+    reference: Hashable | None = None,
+    method: Method = "score",
+    n_blocks: int = 8,
+    sample_key: str | None = None,
+    covariates: str | Sequence[str] | None = None,
+    genes: str | Sequence[str] | None = None,
+    layer: str | None = None,
+    size_key: str | None = None,
+    min_counts: int = 20,
+    spatial_key: str = "spatial",
+    coordinate_system: str | None = None,
+    rng: int | np.random.Generator | None = 0,
+    n_jobs: int | None = None,
+    progress: bool = True,
+    table_key: str | None = None,
+    key: str = "spide",
+) -> None:
+    """Compare expression between labelled regions of tissue, allowing for correlation between nearby cells or spots.
+
+    The model is negative binomial, with a library-size offset and an intercept per section. Without `sample_key`, the
+    conclusions are about these sections only.
+
+    Parameters
+    ----------
+    data
+        An AnnData or a SpatialData.
+    groupby
+        The column of `obs` with the regions. They should not have been drawn from the genes that are tested.
+    library_key
+        The column of `obs` with the sections. None says that all the cells lie in one section.
+    reference
+        The region that the others are compared with, or `"rest"` for all other cells. By default the first of two
+        regions, or the rest where there are more.
+    method
+        `"score"` and `"wald"` take spatial clusters as the replicates; `"wald"` is the usual GEE test, and liberal.
+        `"glmm"` fits a spatial field per gene, and is far slower.
+    n_blocks
+        Clusters per section. More give more power, and false calls where correlation reaches across them.
+    sample_key
+        The column of `obs` with the patients, to be the clusters in place of blocks.
+    covariates
+        Columns of `obs` to adjust for, such as the cell type.
+    genes
+        The genes to test; all by default.
+    layer
+        The layer with raw counts; `X` by default.
+    size_key
+        The column of `obs` with the library sizes, if not the sums of the counts.
+    min_counts
+        The counts that a gene needs in the cells compared.
+    spatial_key, coordinate_system
+        Where the coordinates are, as in `tl.niches`. Their units do not matter.
+    rng
+        A seed or a generator, for the clusters.
+    n_jobs, progress
+        As in `tl.fit`.
+    table_key
+        The table of a SpatialData that has several.
+    key
+        The name of the analysis.
+
+    Returns
+    -------
+    None. Reads the counts, the coordinates and the named columns of `obs`. Writes `uns[key]["regions"]`, which
+    `get.results(test="regions")` reads. A region that lies in too few clusters gets a warning and no rows.
+
+    Examples
+    --------
+    >>> section = spide.datasets.simulate(design="regions", spatial_field=0.3, rng=0)
+    >>> spide.tl.regions(section, groupby="region", library_key=None)
+    """
+    from spide_scverse._data.regions import comparisons, read_region_cells, read_sizes, why_untestable
+    from spide_scverse._fit.region_tables import RegionRun
+    from spide_scverse._fit.regions import Comparison
+    from spide_scverse._fit.tables import by_pvalue
+
+    adata = resolve_table(data, table_key)
+    store.check_writable(adata, key)
+    check_choices(method=(method, Method))
+    check_whole(1, min_counts=min_counts, n_blocks=n_blocks)
+    if method == "glmm" and sample_key is not None:
+        raise ValueError("method='glmm' has no term for patients. Use method='score', or leave `sample_key` out.")
+    resources, rng = checked_resources("cpu", n_jobs, progress), np.random.default_rng(rng)
+    names, section = checked_genes(adata, texts(genes)), read_sections(adata, library_key)
+    limits.FIELD_SECTIONS.check(len(section.categories) * (method == "glmm"), "With method='glmm', this table")
+    xy = read_positions(data, adata, spatial_key, coordinate_system)[:, :2]
+    if sample_key is None:
+        cluster = cut_blocks(adata, xy, section, n_blocks, rng)
+    else:
+        cluster = np.where(section.isna(), -1, labels(adata, sample_key, "sample_key").codes)
+        limits.UNITS.check(cluster.max() + 1, f"obs[{sample_key!r}]")
+    counts, _ = checked_counts(adata, layer)
+    size = libraries(counts, is_gene(names)) if size_key is None else read_sizes(adata, size_key)
+    cells, variables, exclusions = read_region_cells(adata, groupby, texts(covariates) or [], cluster, size)
+    exclusions += [Exclusion("gene", "a control probe", names[gene]) for gene in np.flatnonzero(~is_gene(names))]
+
+    whole = Comparison(np.arange(adata.n_obs), xy, section.codes.astype(int), cluster, size, xy[:, :0])
+    run = RegionRun(counts, names, asked_genes(names, texts(genes)), method, min_counts, resources, rng)
+    reference, tables, untested = None if reference is None else text(reference), [], []
+    for region, contrast, comparison in comparisons(cells, variables, reference, whole):
+        if reason := why_untestable(comparison, method):
+            untested.append(Exclusion("region", reason, region, n_cells=int(comparison.columns[:, -1].sum())))
+            continue
+        table, untested_genes = run.compare(comparison, contrast)
+        table.insert(1, "region", labelled(np.zeros(len(table), int), [region]))
+        table.insert(2, "contrast", labelled(np.zeros(len(table), int), [contrast]))
+        tables.append(table.assign(n_clusters=len(set(comparison.cluster[comparison.columns[:, -1] > 0]))))
+        exclusions += untested_genes
+    if untested:
+        message = f"Regions that cannot be tested: {listed(left.name for left in untested)} ({untested[0].reason})."
+        if not tables:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=2)
+    arguments: dict[str, object] = {
+        "groupby": groupby,
+        "method": method,
+        "n_blocks": n_blocks,
+        "sample_key": sample_key,
+    }
+    arguments |= {"library_key": library_key, "covariates": texts(covariates), "layer": layer, "size_key": size_key}
+    store.write_answer(adata, key, "regions", by_pvalue(tables), left_out(untested + exclusions), arguments)
