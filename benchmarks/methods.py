@@ -7,10 +7,10 @@ slopes that vary between patients, flat responses and leakage, with 1,000 cells 
 """
 
 import argparse
-import time
 
 import numpy as np
 import pandas as pd
+import shapes
 from truth import NUISANCE, analyse, with_truth
 
 import spide_scverse as spide
@@ -106,16 +106,15 @@ def between_patients(seeds):
             }
 
 
-def seconds(_):
-    adata = spide.datasets.simulate(n_cells=4000, n_types=8, n_genes=500, leakage=0.1, **NUISANCE, rng=0)
-    analyse(adata)
+def speed(_):
+    """Each method's time over the default's, in alternating runs."""
+    adata = analyse(shapes.cohort("standard"))
     for name, fitted in METHODS.items():
-        start = time.perf_counter()
-        analyse(adata, **fitted)
-        yield {"method": name, "seconds": time.perf_counter() - start}
+        ratios = [shapes.seconds(analyse, adata, **fitted) / shapes.seconds(analyse, adata) for _ in range(3)]
+        yield {"method": name, "time": np.median(ratios)}
 
 
-PARTS = {part.__name__: part for part in (calibration, gene_sets, between_patients, seconds)}
+PARTS = {part.__name__: part for part in (calibration, gene_sets, between_patients, speed)}
 
 
 if __name__ == "__main__":

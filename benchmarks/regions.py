@@ -9,7 +9,6 @@ to xenium_breast_crop.h5ad join the grid, and `blocks` runs the niche analysis o
 import argparse
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import anndata as ad
@@ -18,6 +17,7 @@ import pandas as pd
 import scanpy as sc
 import statsmodels.api as sm
 import torch
+from shapes import seconds
 from threadpoolctl import threadpool_limits
 
 import spide_scverse as spide
@@ -102,12 +102,6 @@ def clusters(_):
     for n_blocks in (6, 8, 12, 16, 25):
         null = pd.concat([regions(adata, n_blocks=n_blocks)["pvalue"] for adata in sections])
         yield {"n_blocks": n_blocks, "size, 0.05": (null < 0.05).mean(), "size, 0.001": (null < 0.001).mean()}
-
-
-def seconds(function, *args, **arguments):
-    start = time.perf_counter()
-    function(*args, **arguments)
-    return time.perf_counter() - start
 
 
 def speed(_):

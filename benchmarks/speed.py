@@ -1,98 +1,158 @@
-"""Time the analysis beside spiDE's solver, on one thread, per fitted cell and gene.
+"""Time the analysis beside its peers, on one thread, in nanoseconds per fitted cell and gene.
 
     pip install ".[benchmark]"
-    python benchmarks/speed.py [--cells N] [--genes N] [--types N] [--patients N] [--no-peer]
+    python benchmarks/speed.py [PART ...]
 
-`spanormpy.polish_nb` is the solver of spiDE's Python port. It gets the same counts and design, with its section
-intercepts absorbed, from the same start: means in proportion to depth.
+`spanormpy.polish_nb` is the solver of spiDE's Python port. It gets the same counts and design as our solver, with its
+section intercepts absorbed, from the same start: means in proportion to depth. Our runs alternate with the peer's, so
+that both meet the same load on the machine. `others` needs R with glmGamPoi.
 """
 
 import argparse
-import time
+import subprocess
+import tempfile
+import timeit
 
 import numpy as np
 import pandas as pd
 import torch
+from shapes import SHAPES, cohort, seconds
 from threadpoolctl import threadpool_limits
+from truth import analyse
 
 import spide_scverse as spide
+from spide_scverse._arrays import chunks
+from spide_scverse._cells.dispersion import Histogram
+from spide_scverse._cells.model import Block, Design, laid_out
+from spide_scverse._cells.solver import head_start, solve
+from spide_scverse._fit.cohort import Settings
 
-SIGMA = 30
-
-
-def time_ours(adata):
-    steps = {
-        "niches": lambda: spide.tl.niches(adata, cluster_key="cell_type", library_key="section", sigma=SIGMA),
-        "fit": lambda: spide.tl.fit(adata, sample_key="patient", condition="condition", device="cpu", progress=False),
-        "test": lambda: spide.tl.test(adata),
-    }
-    seconds = {}
-    for name, step in steps.items():
-        start = time.perf_counter()
-        step()
-        seconds[name] = time.perf_counter() - start
-    return seconds
+CPU = torch.device("cpu")
+PEER_GENES = 24
+PASSES = 3
+GLMGAMPOI = """
+folder <- commandArgs(TRUE)[1]
+read <- function(name) as.matrix(read.csv(file.path(folder, name), header = FALSE))
+counts <- read("counts.csv"); design <- read("design.csv"); loadNamespace("glmGamPoi") -> loaded
+cat(system.time(glmGamPoi::glm_gp(counts, design, size_factors = FALSE, overdispersion_shrinkage = FALSE))[["elapsed"]])
+"""
 
 
 def fitted_problems(adata):
-    """The counts (genes, cells), the columns and the sections of each index type, as they were fitted."""
+    """The counts (cells, genes), the columns and the sections of each index type, as they were fitted."""
     niches = np.log1p(spide.get.niches(adata).to_numpy(float))
-    for index_type, triplets in spide.get.results(adata, test="pooled").groupby("index_type", observed=True):
+    for index_type, fits in spide.get.gene_fits(adata).groupby("index_type", observed=True):
         own = (adata.obs["cell_type"] == index_type) & (np.ravel(adata.X.sum(1)) > 0)
-        own &= own.groupby(adata.obs["patient"], observed=True).transform("sum") >= 10
-        counts = adata.X[own.to_numpy()].toarray()
-        columns = pd.DataFrame(np.column_stack([np.log(counts @ (1 / (counts.mean(0) + 1))), niches[own]]))
+        own = (own & (own.groupby(adata.obs["patient"], observed=True).transform("sum") >= 10)).to_numpy()
+        counts = adata.X[own]
+        columns = pd.DataFrame(np.column_stack([np.log(counts @ (1 / (np.ravel(counts.mean(0)) + 1))), niches[own]]))
         section = pd.factorize(adata.obs["section"][own])[0]
         columns -= columns.groupby(section).transform("mean")
-        yield counts[:, adata.var_names.isin(triplets["gene"])].T, columns.to_numpy(), section
+        counts = counts[:, adata.var_names.isin(fits["gene"])].toarray()
+        yield counts.astype(np.min_scalar_type(counts.max())), columns.to_numpy(), section
 
 
-def time_peer(counts, columns, section):
-    from spanormpy import polish_nb
+def our_solver(counts, columns, section):
+    design = Design.of(columns, section, section, CPU)
+    for genes in chunks(counts.shape[1], 256):
+        block, histogram = Block(design, laid_out(counts[:, genes], design.slabs)), Histogram.of(counts[:, genes], CPU)
+        solve(block, histogram, Settings.max_iter, Settings.tol, head_start(block, histogram, columns.shape[1] - 1))
 
-    indicators = np.eye(section.max() + 1)[section]
+
+def polish_nb(counts, columns, section):
+    """Its seconds, without the setting up."""
+    import spanormpy
+
+    counts, indicators = counts.T.astype(float), np.eye(section.max() + 1)[section]
     design = np.hstack([columns, indicators])
     is_intercept = np.arange(design.shape[1]) >= columns.shape[1]
     start = np.zeros((len(counts), design.shape[1]))
     start[:, 0] = 1
     start[:, is_intercept] = np.log((counts @ indicators + 0.1) / (np.exp(columns[:, 0]) @ indicators))
-    began = time.perf_counter()
-    polish_nb(counts, design, start, 0.3, absorb=is_intercept, start_cols=is_intercept)
-    return time.perf_counter() - began
+    return seconds(spanormpy.polish_nb, counts, design, start, 0.3, absorb=is_intercept, start_cols=is_intercept)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    for name, default in {"cells": 50_000, "genes": 500, "types": 8, "patients": 12}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--no-peer", action="store_true")
-    args = parser.parse_args()
-    adata = spide.datasets.simulate(
-        n_samples=args.patients,
-        n_cells=args.cells // args.patients,
-        n_types=args.types,
-        n_genes=args.genes,
-        patient_shift=0.3,
-        spatial_field=0.2,
-        slope_variation=0.05,
-        leakage=0.1,
-        rng=0,
-    )
-    time_ours(spide.datasets.simulate(n_cells=200, rng=0))  # loads the libraries
-    seconds = pd.DataFrame([time_ours(adata) for _ in range(3)]).median()
-    seconds["niches + fit + test"] = seconds.sum()
+def side_by_side(shape, peer_genes=None):
+    """With `peer_genes`, the solvers take three index types, and the peer only so many genes of each."""
+    adata = analyse(cohort(shape), device="cpu")
     problems = list(fitted_problems(adata))
-    if not args.no_peer:
-        seconds["spanormpy.polish_nb"] = sum(time_peer(*problem) for problem in problems)
+    size, whole, ours, peer = sum(counts.size for counts, *_ in problems), [], [], []
+    if peer_genes:
+        problems = [problems[i] for i in np.linspace(0, len(problems) - 1, 3).astype(int)]
+    for counts, *design in problems:
+        some = counts[:, :: max(counts.shape[1] // (peer_genes or counts.shape[1]), 1)]
+        peer.append(polish_nb(some, *design) / some.size)
+        ours.append(seconds(our_solver, counts, *design) / counts.size)
+        if not (peer_genes and whole):
+            whole.append(seconds(analyse, adata, device="cpu") / size)
+    ours, peer = (1e9 * np.average(times, weights=[counts.size for counts, *_ in problems]) for times in (ours, peer))
+    return {
+        "shape": shape,
+        "seconds": np.mean(whole) * size,
+        "analysis": 1e9 * np.mean(whole),
+        "solver": ours,
+        "polish_nb": peer,
+        "over solver": peer / ours,
+        "over analysis": peer / 1e9 / np.mean(whole),
+    }
 
-    size = sum(counts.size for counts, *_ in problems)
-    print(f"{adata.n_obs:,} cells x {adata.n_vars:,} genes x {args.types} types in {args.patients} patients")
-    print(pd.DataFrame({"seconds": seconds, "ns per fitted cell and gene": seconds / size * 1e9}).round(2))
-    if not args.no_peer:
-        print(f"The whole analysis is {seconds.iloc[-1] / seconds.iloc[-2]:.0f} times faster than the peer's solver.")
+
+def standard():
+    yield side_by_side("standard")
+
+
+def shapes():
+    return (side_by_side(shape, PEER_GENES) for shape in list(SHAPES)[1:-1])
+
+
+def others():
+    """PACE's model beside our whole analysis, on 100 genes; glmGamPoi beside our solver, on one index type."""
+    import pace
+
+    adata = cohort("standard")[:, :100].copy()
+    ours = min(seconds(analyse, adata, device="cpu") for _ in range(2))
+    peer = seconds(pace.pace_model, adata, cell_type="cell_type", image="section", condition="condition")
+    yield {"peer": "pace_model", "our seconds": ours, "its seconds": peer, "ratio": peer / ours}
+
+    counts, columns, section = list(fitted_problems(analyse(cohort("standard"), device="cpu")))[3]
+    with tempfile.TemporaryDirectory() as folder:
+        np.savetxt(f"{folder}/counts.csv", counts.T, "%d", ",")
+        np.savetxt(f"{folder}/design.csv", np.hstack([columns, np.eye(section.max() + 1)[section]]), delimiter=",")
+        peer = float(subprocess.check_output(["Rscript", "-e", GLMGAMPOI.strip().replace("\n", ";"), folder]))
+    ours = seconds(our_solver, counts, columns, section)
+    yield {"peer": "glm_gp", "our seconds": ours, "its seconds": peer, "ratio": peer / ours}
+
+
+def arithmetic():
+    """A pass's matrix products at the best rate that torch reaches here, with one exponential and one logarithm."""
+    square, cached = torch.rand(1024, 1024), torch.rand(2**15)
+    per_flop = min(timeit.repeat(lambda: square @ square, number=1)) / (2 * 1024**3)
+    functions = min(timeit.repeat(lambda: cached.exp2().log1p_(), number=100)) / (100 * len(cached))
+    slopes = 1 + SHAPES["standard"][1]["n_types"]
+    flops = 2 * (slopes + 2 * (slopes + 1) + slopes * (slopes + 1) / 2)
+    yield {"GFLOPS": 1e-9 / per_flop, f"{PASSES} passes": 1e9 * PASSES * (flops * per_flop + functions)}
+
+
+def scaling():
+    """Seconds for the standard shape."""
+    adata, times = analyse(cohort("standard"), device="cpu"), []
+    for _ in range(5):
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            for sigma in ((30,), (10, 30, 50, 70)):
+                times.append((len(sigma), f"{threads} threads", seconds(analyse, adata, sigma, device="cpu")))
+    torch.set_num_threads(1)
+    table = pd.DataFrame(times, columns=["bandwidths", "threads", "seconds"])
+    return table.pivot_table("seconds", "bandwidths", "threads", "median").reset_index()
+
+
+PARTS = {part.__name__: part for part in (standard, shapes, others, arithmetic, scaling)}
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
     torch.set_num_threads(1)
     with threadpool_limits(1):
-        main()
+        for name in parser.parse_args().parts or PARTS:
+            print(name, pd.DataFrame(PARTS[name]()).round(2).to_string(index=False), "", sep="\n", flush=True)

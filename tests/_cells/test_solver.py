@@ -5,13 +5,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import optimize, sparse, stats
+from scipy import optimize, stats
 from statsmodels.discrete.discrete_model import NegativeBinomial
 
 from spide_scverse._cells.dispersion import MIN_DISPERSION, Histogram
 from spide_scverse._cells.evidence import Tiles, unit_evidence
-from spide_scverse._cells.model import Block, Design, Leak, dense_counts
+from spide_scverse._cells.model import Block, Design, Leak, laid_out
 from spide_scverse._cells.solver import solve
+from spide_scverse._fit.cohort import Settings
 
 CPU = torch.device("cpu")
 
@@ -27,12 +28,12 @@ def problem(seed, means, dispersions, sizes=(300, 41, 500, 160)):
 
 def block_of(counts, columns, stratum, unit=None):
     design = Design.of(columns, stratum, stratum if unit is None else unit, CPU)
-    matrix = sparse.csr_array(counts.astype(np.float32))
-    return Block(design, dense_counts(matrix, design.slabs)), Histogram.of(matrix, CPU)
+    matrix = counts
+    return Block(design, laid_out(matrix, design.slabs)), Histogram.of(matrix, CPU)
 
 
 def solved(*arrays):
-    return solve(*block_of(*arrays), max_iter=50, tol=1e-3)
+    return solve(*block_of(*arrays), max_iter=Settings.max_iter, tol=Settings.tol)
 
 
 @pytest.mark.parametrize("seed", range(3))

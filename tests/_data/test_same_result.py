@@ -10,6 +10,7 @@ from scipy import sparse
 
 import spide_scverse as spide
 from spide_scverse._data import counts
+from spide_scverse._fit import plan, scheduler
 
 
 def with_stored_zeros_and_duplicates(matrix):
@@ -67,10 +68,19 @@ def test_a_lazy_zarr_store(adata, clean, tmp_path):
 
 
 def test_counts_are_never_dense_whole(adata, monkeypatch):
-    shapes, toarray = [], sparse.csr_array.toarray
-    monkeypatch.setattr(sparse.csr_array, "toarray", lambda self: shapes.append(self.shape) or toarray(self))
+    sizes, toarray, read = [], sparse.csr_array.toarray, counts.CountReader.read
+
+    def noted(arrays):
+        sizes.append(sum(array.size for array in arrays))
+        return arrays
+
+    monkeypatch.setattr(sparse.csr_array, "toarray", lambda self: noted([toarray(self)])[0])
+    monkeypatch.setattr(counts.CountReader, "read", lambda *arguments: noted(read(*arguments)))
+    monkeypatch.setattr(counts, "CHUNK_ELEMENTS", 20_000)
+    monkeypatch.setattr(plan, "PILOT_GENES", 8)
+    monkeypatch.setattr(scheduler, "BYTES_PER_READ", 10_000)
     analyse(adata, block_size=8, leakage=False)
-    assert shapes and max(genes for _, genes in shapes) <= 8 and max(cells for cells, _ in shapes) < adata.n_obs
+    assert len(sizes) > 10 and max(sizes) < adata.n_obs * adata.n_vars / 4
 
 
 def test_cells_and_genes_in_any_order(adata, clean):

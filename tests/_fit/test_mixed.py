@@ -7,11 +7,10 @@ import pandas as pd
 import pytest
 import torch
 from helpers import ORACLES
-from scipy import sparse
 
 from spide_scverse._cells import units
 from spide_scverse._cells.dispersion import Histogram
-from spide_scverse._cells.model import Block, Design, dense_counts
+from spide_scverse._cells.model import Block, Design, laid_out
 from spide_scverse._cells.solver import solve
 from spide_scverse._fit.cohort import Settings
 from spide_scverse._fit.context import Context
@@ -41,8 +40,8 @@ def fitted(gene, random, **settings):
     study = Study(by_patient, np.arange(10), np.empty((10, 0)), (contrast,))
     settings = Settings("patient", [30], method="mixed", random=random, tol=1e-6, **settings)
     context, design = Context(cells, study, settings, CPU, 8, False), Design.of(cells.columns(0), unit, unit, CPU)
-    counts = sparse.csr_array(CELLS[[gene]].to_numpy(np.float32))
-    block = Block(design, dense_counts(counts, design.slabs))
+    counts = CELLS[[gene]].to_numpy()
+    block = Block(design, laid_out(counts, design.slabs))
     start = solve(block, Histogram.of(counts, CPU), 50, 1e-3)
     start.coefficients.dispersion[:] = 0.3
     return context, mixed(context, 0, [block], [start], torch.tensor(VARIANCES[random], dtype=torch.float64))

@@ -1,15 +1,8 @@
 import numpy as np
-import pytest
 from helpers import analyse, simulate
 from matplotlib import pyplot
 
 import spide_scverse as spide
-
-
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    pyplot.close("all")
 
 
 def texts(labels):

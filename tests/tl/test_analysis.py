@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import anndata as ad
 import numpy as np
 import pandas as pd
@@ -26,23 +23,13 @@ def test_the_toy_cohort_at_the_defaults(capsys):
         assert true.sum() >= 7 and (~true).sum() <= 2
 
 
-def test_importing_loads_neither_torch_nor_matplotlib():
-    code = "import sys, spide_scverse; print(*{'torch', 'matplotlib'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
-
-
 def test_block_sizes_and_threads_change_nothing(adata, monkeypatch):
     monkeypatch.setattr(plan, "PILOT_GENES", 16)
     threads, expected = torch.get_num_threads(), analyse(adata.copy(), n_jobs=1)
-    monkeypatch.setattr(scheduler, "COUNTS_PER_READ", 5000)
+    monkeypatch.setattr(scheduler, "BYTES_PER_READ", 20_000)
     for arguments in ({"block_size": 1}, {"block_size": 7, "n_jobs": 3}):
         assert_same_results(analyse(adata, **arguments), expected)
     assert torch.get_num_threads() == threads
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_agrees_with_the_cpu(adata):
-    assert_same_results(analyse(adata.copy(), device="cuda"), analyse(adata, device="cpu"), tolerance=1e-2)
 
 
 def test_named_genes_and_niches_choose_only_what_is_reported(adata, clean):

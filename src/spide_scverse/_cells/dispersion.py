@@ -5,9 +5,12 @@ from typing import Self
 
 import numpy as np
 import torch
-from scipy import sparse
 from torch import Tensor
 
+from spide_scverse._arrays import Array, chunks
+
+SMALL_COUNTS = 256
+TALLY_ELEMENTS = 2**17
 MIN_DISPERSION = 1e-3
 MAX_DISPERSION = 1e3
 
@@ -23,18 +26,27 @@ class Histogram:
     n_cells: int
 
     @classmethod
-    def of(cls, counts: sparse.csr_array, device: torch.device) -> Self:
+    def of(cls, counts: Array, device: torch.device) -> Self:
+        """From whole numbers (cells, genes). Small ones are tallied, and the few large ones sorted."""
         n_cells, n_genes = counts.shape
-        whole = counts.data.astype(np.intp)
-        seen = np.bincount(whole) > 0
-        key = ((np.cumsum(seen) - 1) * n_genes)[whole]
-        key += counts.indices
-        table = np.bincount(key)
-        entries = np.flatnonzero(table)
-        rank, gene = np.divmod(entries, n_genes)
-        parts = gene, np.flatnonzero(seen)[rank].astype(float), table[entries].astype(float)
-        gene_of, count, frequency = (torch.as_tensor(part, device=device) for part in parts)
-        return cls(gene_of, count, frequency, n_genes, n_cells)
+        table, large = np.zeros(SMALL_COUNTS * n_genes, int), [np.empty(0, int)]
+        for cells in chunks(n_cells, TALLY_ELEMENTS // n_genes):
+            key = counts[cells].astype(np.intp)
+            key *= n_genes
+            key += np.arange(n_genes)
+            if counts.dtype != np.uint8:
+                large.append(key[key >= len(table)])
+                key[key >= len(table)] = 0
+            tally = np.bincount(key.ravel())
+            table[: len(tally)] += tally
+        small, (rare, times) = (
+            n_genes + np.flatnonzero(table[n_genes:]),
+            np.unique(np.hstack(large), return_counts=True),
+        )
+        count, gene = np.divmod(np.append(small, rare), n_genes)
+        parts = gene, count.astype(float), np.append(table[small], times).astype(float)
+        gene_of, count_of, frequency = (torch.as_tensor(part, device=device) for part in parts)
+        return cls(gene_of, count_of, frequency, n_genes, n_cells)
 
     def take(self, kept: Tensor) -> Self:
         """The histogram of the genes in a mask."""

@@ -32,6 +32,7 @@ class Tiles:
     slabs: Slabs  # tiles by stratum
     slot: Tensor  # (cells,): where each cell lies in the flattened design, in order of tile
     start: Array  # (tile slots + 1,): where each tile starts in `slot`
+    device_start: Tensor
     columns: Tensor  # (1 + slopes, cells), in order of tile
 
     @classmethod
@@ -41,20 +42,19 @@ class Tiles:
         slabs = Slabs.of(per_group(tile, stratum), device)
         slot = np.flatnonzero(design.slabs.item.ravel() < len(tile))[np.argsort(tile, kind="stable")]
         sizes = np.append(np.bincount(tile), 0)[slabs.item.ravel()]
-        slots = torch.as_tensor(slot, device=device)
-        return cls(slabs, slots, np.append(0, np.cumsum(sizes)), design.columns.flatten(1)[:, slots])
+        slots, start = torch.as_tensor(slot, device=device), np.append(0, np.cumsum(sizes))
+        return cls(slabs, slots, start, torch.as_tensor(start, device=device), design.columns.flatten(1)[:, slots])
 
     def sums(self, values: Tensor, run: slice = slice(None), n_columns: int = 1) -> Tensor:
         """Tile sums of `values` (slabs, length, genes) times each leading column: (columns, slabs, length, genes)."""
         length = self.slabs.item.shape[1]
         first, last, _ = run.indices(len(self.slabs.item))
-        start = self.start[first * length : last * length + 1]
-        cells = slice(start[0], start[-1])
-        offsets = (start[:-1] - start[0]) + (start[-1] - start[0]) * np.arange(n_columns)[:, None]
+        cells = slice(*self.start[[first * length, last * length]].tolist())
+        by_column = (cells.stop - cells.start) * torch.arange(n_columns, device=values.device)[:, None] - cells.start
         sums = embedding_bag(
             self.slot[cells].repeat(n_columns),
             values.flatten(0, 1),
-            torch.as_tensor(offsets.ravel(), device=values.device),
+            (self.device_start[first * length : last * length] + by_column).flatten(),
             mode="sum",
             per_sample_weights=self.columns[:n_columns, cells].flatten(),
         )
@@ -88,7 +88,7 @@ def unit_evidence(block: Block, tiles: Tiles, fit: Coefficients, n_niches: int) 
 def working_values(block: Block, working: Coefficients) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each cell's weight and residual, and each stratum's packed information and score for independent cells."""
     design = block.design
-    weights, residuals = torch.empty_like(block.counts), torch.empty_like(block.counts)
+    weights, residuals = (design.columns.new_empty(block.counts.shape) for _ in range(2))
     information = design.slabs.totals(design.upper.shape[1], block.n_genes)
     score = design.slabs.totals(len(design.columns), block.n_genes)
     for run in block.runs():

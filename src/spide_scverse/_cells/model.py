@@ -6,7 +6,6 @@ from typing import Self
 
 import numpy as np
 import torch
-from scipy import sparse
 from torch import Tensor
 
 from spide_scverse._arrays import Array, per_group
@@ -26,19 +25,25 @@ class Design:
     slabs: Slabs  # cells by stratum
     columns: Tensor  # (1 + slopes, slabs, length): ones, log depth, covariates, niches; all zero in the padding
     unit: Tensor  # (strata,)
+    n_units: int
     upper: Tensor  # (2, pairs): the upper triangle of the columns, row by row, so the pairs with the ones come first
 
     @classmethod
     def of(cls, columns: Array, stratum: Array, unit: Array, device: torch.device) -> Self:
         """From centred columns (cells, slopes), with cells in ascending order of stratum."""
         slabs = Slabs.of(stratum, device)
-        laid_out = slabs.spread(np.column_stack([np.ones(len(columns)), columns])).permute(2, 0, 1).contiguous()
-        upper = torch.triu_indices(len(laid_out), len(laid_out), device=device)
-        return cls(slabs, laid_out, torch.as_tensor(per_group(stratum, unit), device=device), upper)
+        by_slab = slabs.spread(np.column_stack([np.ones(len(columns)), columns])).permute(2, 0, 1).contiguous()
+        upper = torch.triu_indices(len(by_slab), len(by_slab), device=device)
+        return cls(slabs, by_slab, torch.as_tensor(per_group(stratum, unit), device=device), int(unit.max()) + 1, upper)
 
     @property
     def n_slopes(self) -> int:
         return len(self.columns) - 1
+
+    def without(self, n_slopes: int) -> Self:
+        """The design without its last slopes."""
+        n = len(self.columns) - n_slopes
+        return replace(self, columns=self.columns[:n], upper=torch.triu_indices(n, n, device=self.upper.device))
 
     def products(self, run: slice, first: int = 0) -> Tensor:
         """Products of pairs of columns (pairs, slabs, length), from pair number `first` on."""
@@ -51,7 +56,7 @@ class Design:
 
     def per_unit(self, values: Tensor) -> Tensor:
         """Sum values (strata, ...) within units."""
-        return values.new_zeros((int(self.unit.max()) + 1, *values.shape[1:])).index_add_(0, self.unit, values)
+        return values.new_zeros((self.n_units, *values.shape[1:])).index_add_(0, self.unit, values)
 
 
 @dataclass(frozen=True)
@@ -94,7 +99,8 @@ class Block:
 
     def stratum_totals(self) -> Tensor:
         totals = self.design.slabs.totals(self.n_genes)
-        self.design.slabs.add(totals, slice(None), self.counts.sum(1))
+        for run in self.runs():
+            self.design.slabs.add(totals, run, self.counts[run].float().sum(1))
         return totals
 
     def take(self, genes: Tensor) -> Self:
@@ -125,11 +131,9 @@ def unpack(packed: Tensor) -> Tensor:
     return packed.contiguous().index_select(-1, pair.flatten()).unflatten(-1, (n, n))
 
 
-def dense_counts(counts: sparse.csr_array, slabs: Slabs) -> Tensor:
-    """Sparse counts (cells, genes) as float32 (slabs, length, genes)."""
-    n_cells, n_genes = counts.shape
-    with_empty_row = sparse.csr_array(
-        (counts.data, counts.indices, np.append(counts.indptr, counts.indptr[-1])), shape=(n_cells + 1, n_genes)
-    )
-    dense = torch.as_tensor(with_empty_row[slabs.item.ravel()].toarray(), dtype=torch.float32)
-    return dense.to(slabs.group.device).view(*slabs.item.shape, n_genes)
+def laid_out(counts: Array, slabs: Slabs) -> Tensor:
+    """Counts (cells, genes) as (slabs, length, genes), in their own narrow type where torch has arithmetic for it."""
+    padded = counts.take(slabs.item.ravel(), 0, mode="clip")
+    padded[slabs.item.ravel() == len(counts)] = 0
+    padded = padded if padded.dtype == np.uint8 else padded.astype(np.float32, copy=False)
+    return torch.as_tensor(padded, device=slabs.group.device).view(*slabs.item.shape, -1)

@@ -1,10 +1,11 @@
 """The negative binomial solver: safeguarded Newton steps for a block of genes at once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from spide_scverse._cells.dispersion import MAX_DISPERSION, MIN_DISPERSION, Histogram, dispersion_step
 from spide_scverse._cells.model import Block, Coefficients, unpack
@@ -19,6 +20,7 @@ OFFSET_RIDGE = 1e9
 MAX_INTERCEPT_STEP = 2.0
 MAX_RMS_STEP = 1.0
 RELEASE_Z = 6.0
+SETTLED_DISPERSION = 0.02
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,8 @@ def solve(
         gain = (score * step).sum(0)
         # The scores at both ends of the last step say whether it went downhill, with no likelihood to compute.
         overshot = ~((score * last_step).sum(0) >= -0.8 * last_gain - tol) | ~(gain >= 0)
-        done = ~overshot & (gain < tol)
+        # A small dispersion can be far from its optimum, in proportion, while the likelihood barely shows it.
+        done = ~overshot & (gain < torch.where(step[-1].abs() < SETTLED_DISPERSION * at.dispersion, tol, tol / 10))
         solution[:, active] = current + torch.where(overshot, -0.6 * last_step, damping * step)
         last_step = torch.where(overshot, 0.4 * last_step, damping * step)
         last_gain = torch.where(overshot, 0.4 * last_gain, damping * gain)
@@ -107,6 +110,12 @@ def solve(
                 values[..., kept] for values in (active, last_step, last_gain, pseudo_count, ridge)
             )
     return Solution(_split(solution, len(totals)), converged)
+
+
+def head_start(block: Block, histogram: Histogram, n_niches: int) -> Coefficients:
+    """A step of the fit without the niches, which is cheap and serves every bandwidth."""
+    fit = solve(replace(block, design=block.design.without(n_niches)), histogram, 1, 0).coefficients
+    return replace(fit, slopes=pad(fit.slopes, (0, 0, 0, n_niches)))
 
 
 def _split(stacked: Tensor, n_strata: int) -> Coefficients:

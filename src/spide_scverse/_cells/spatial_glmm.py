@@ -71,9 +71,11 @@ def fit_field(field: Field, counts: Tensor) -> FieldFit:
     found, active = counts.new_full((len(counts), 6), torch.nan), torch.arange(len(counts))
     for _ in range(MAX_STEPS):
         moved, change, score, information, tested = _linearised(field, counts, linear, logs.exp())
-        free = ~(((logs <= low) & (score < 0)) | ((logs >= high) & (score > 0)))
-        information = information * (free[:, None] & free[..., None]) + 0.05 * torch.eye(3)
-        step = torch.linalg.solve_ex(information, score * free)[0]
+        free, step = torch.ones_like(logs, dtype=torch.bool), score
+        for _ in range(2):
+            free &= ~(((logs <= low) & (step < 0)) | ((logs >= high) & (step > 0)))
+            information = information * (free[:, None] & free[..., None]) + 0.025 * torch.eye(3)
+            step = torch.linalg.solve_ex(information, score * free)[0]
         done = (step * score).sum(1).abs() + change < TOLERANCE
         sensitivity = tested[:, 2:] * free / tested[:, 1:2]
         df = 2 / (sensitivity * torch.linalg.solve_ex(information, sensitivity)[0]).sum(1)

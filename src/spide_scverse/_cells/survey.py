@@ -1,12 +1,14 @@
 """Two passes over all the counts, for what a block of genes cannot know: library sizes, depths and type profiles."""
 
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from scipy import sparse
 
-from spide_scverse._arrays import Array, members
+from spide_scverse._arrays import Array
+
+Result = TypeVar("Result")
 
 
 class Counts(Protocol):
@@ -16,46 +18,65 @@ class Counts(Protocol):
     def shape(self) -> tuple[int, int]: ...
 
     @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    @property
     def is_lazy(self) -> bool:
         """Whether a copy of the source carries no counts, only the way to them."""
 
-    def chunks(self) -> Iterator[tuple[slice, slice, sparse.csr_array]]:
-        """Cover the matrix once, with the cells and genes of each piece."""
+    def map(self, function: Callable[[slice, slice, sparse.csr_array], Result]) -> Iterator[Result]:
+        """Apply a function to the cells, genes and counts of pieces that cover the matrix once."""
 
-    def read(self, selections: Sequence[tuple[Array, Array]]) -> list[sparse.csr_array]:
-        """The counts of each (cells, ascending genes), in one pass."""
+    def read(self, selections: Sequence[tuple[Array, Array]]) -> list[Array]:
+        """The dense counts of each (cells, ascending genes), in one pass."""
 
 
 def libraries(counts: Counts, is_gene: Array) -> Array:
-    library = np.zeros(counts.shape[0])
-    for cells, genes, chunk in counts.chunks():
-        library[cells] += chunk @ is_gene[genes].astype(float)
+    """Each cell's sum over the genes in a mask, or in each column of masks."""
+    library = np.zeros((counts.shape[0], *is_gene.shape[1:]))
+    for cells, sums in counts.map(lambda cells, genes, piece: (cells, piece @ is_gene[genes].astype(float))):
+        library[cells] += sums
     return library
 
 
 def libraries_and_totals(counts: Counts, is_gene: Array, group: Array, n_groups: int) -> tuple[Array, Array]:
-    """Each cell's library size, and each group's total counts (groups, genes)."""
+    """Each cell's library size, and each group's total counts (groups, genes). A negative group is none."""
+
+    def add_up(cells: slice, genes: slice, piece: sparse.csr_array) -> tuple[slice, slice, Array, Array, Array]:
+        values = piece.data.astype(float)
+        present, sums = _group_sums(piece, values, group[cells])
+        # Scaled values, which least squares takes, can be negative.
+        magnitudes = abs(piece) if values.min(initial=0) < 0 else piece
+        return cells, genes, magnitudes @ is_gene[genes].astype(float), present, sums
+
     library, totals = np.zeros(counts.shape[0]), np.zeros((n_groups + 1, counts.shape[1]))
-    for cells, genes, chunk in counts.chunks():
-        chunk = sparse.csr_array((chunk.data.astype(float), chunk.indices, chunk.indptr), chunk.shape)
-        library[cells] += _magnitudes(chunk) @ is_gene[genes].astype(float)
-        present, code = np.unique(group[cells], return_inverse=True)
-        positions = code.astype(chunk.indices.dtype).repeat(np.diff(chunk.indptr)), chunk.indices
-        totals[present, genes] += sparse.coo_array((chunk.data, positions), (len(present), chunk.shape[1])).toarray()
+    for cells, genes, sizes, present, sums in counts.map(add_up):
+        library[cells] += sizes
+        totals[present, genes] += sums
     return library, totals[:-1] * is_gene
 
 
 def depths_and_detection(counts: Counts, cell_type: Array, gene_weights: Array) -> tuple[Array, Array]:
     """Each cell's counts weighted by its type's `gene_weights`, and the cells with a count (types, genes)."""
+
+    def add_up(cells: slice, genes: slice, piece: sparse.csr_array) -> tuple[slice, slice, Array, Array]:
+        weights = gene_weights[:, genes]
+        # Each type gets columns of its own, so one product weights them all.
+        column = (cell_type[cells] % (len(weights) + 1) * piece.shape[1]).astype(piece.indices.dtype)
+        column = column.repeat(np.diff(piece.indptr)) + piece.indices
+        width = weights.size + piece.shape[1]
+        by_type = sparse.csr_array((np.abs(piece.data, dtype=float), column, piece.indptr), (piece.shape[0], width))
+        sums = by_type @ np.append(weights, np.zeros(piece.shape[1]))
+        return cells, genes, sums, np.bincount(column, minlength=width)[: weights.size].reshape(weights.shape)
+
     depth, detected = np.zeros(counts.shape[0]), np.zeros(gene_weights.shape, int)
-    for cells, genes, chunk in counts.chunks():
-        for k, rows in enumerate(members(cell_type[cells])):
-            part = _magnitudes(chunk[rows])
-            depth[cells][rows] += part @ gene_weights[k, genes]
-            detected[k, genes] += np.bincount(part.indices, minlength=part.shape[1])
+    for cells, genes, sums, n_cells in counts.map(add_up):
+        depth[cells] += sums
+        detected[:, genes] += n_cells
     return depth, detected
 
 
-def _magnitudes(chunk: sparse.csr_array) -> sparse.csr_array:
-    # Scaled values, which least squares takes, can be negative.
-    return abs(chunk) if chunk.data.min(initial=0) < 0 else chunk
+def _group_sums(piece: sparse.csr_array, values: Array, group: Array) -> tuple[Array, Array]:
+    present, code = np.unique(group, return_inverse=True)
+    positions = code.astype(piece.indices.dtype).repeat(np.diff(piece.indptr)), piece.indices
+    return present, sparse.coo_array((values, positions), (len(present), piece.shape[1])).toarray()

@@ -41,7 +41,7 @@ class Reading:
     labels_fingerprint: str
 
 
-def read_cohort(adata: AnnData, key: str, settings: Settings) -> Reading:
+def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int) -> Reading:
     info, position = current_niches(adata, key)
     genes = checked_genes(adata, settings.genes)
     real = is_gene(genes)
@@ -67,7 +67,7 @@ def read_cohort(adata: AnnData, key: str, settings: Settings) -> Reading:
     n_columns = 1 + study.covariates.shape[1] + max((c.design.shape[1] for c in study.contrasts), default=0)
     limits.COEFFICIENTS.check(n_columns * len(info.niches), "This design")
 
-    counts, is_normalised = checked_counts(adata, settings.layer, allow_normalised=settings.is_linear)
+    counts, is_normalised = checked_counts(adata, settings.layer, n_jobs, allow_normalised=settings.is_linear)
     cohort = Cohort(
         counts=counts,
         is_normalised=is_normalised,
@@ -105,12 +105,12 @@ def read_cohort(adata: AnnData, key: str, settings: Settings) -> Reading:
     )
 
 
-def read_again(adata: AnnData, key: str, layer: str | None, **only: Any) -> tuple[Cohort, Plan, Settings]:
+def read_again(adata: AnnData, key: str, layer: str | None, n_jobs: int, **only: Any) -> tuple[Cohort, Plan, Settings]:
     """What the stored fit was made from, narrowed to some settings. Refuses cells or counts that have changed."""
     info = current_fit(adata, key)
     settings = replace(info.settings, layer=layer or info.settings.layer, **only)
-    reading = read_cohort(adata, key, settings)
-    plan = make_plan(reading.cohort, settings)
+    reading = read_cohort(adata, key, settings, n_jobs)
+    plan = make_plan(reading.cohort, settings, n_jobs)
     if counts_fingerprint(plan.library, reading.position) != info.counts_fingerprint:
         raise ValueError("The counts or genes have changed since the fit. Name the counts with `layer=`, or refit.")
     return reading.cohort, plan, settings

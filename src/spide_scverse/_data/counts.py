@@ -1,16 +1,20 @@
 """Read counts in chunks, whether they are dense or sparse, in memory, backed on disk or lazy."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy import sparse
 
 from spide_scverse._arrays import Array, chunks
+from spide_scverse._threads import in_threads
 
-CHUNK_ELEMENTS = 2**23
+CHUNK_ELEMENTS = 2**21
+MIN_CHUNK_GENES = 16
+Result = TypeVar("Result")
 CONTROL_PROBE = re.compile(
     r"NegPrb|Negative[-_ ]?\d|NegControl|SystemControl|FalseCode|Blank[-_ \d]|(Unassigned|Deprecated)Codeword"
     r"|Intergenic|antisense_",
@@ -30,6 +34,8 @@ def asked_genes(names: Sequence[str], chosen: list[str] | None) -> Array:
 @dataclass(frozen=True)
 class CountReader:
     matrix: Any
+    n_jobs: int = 1
+    dtype: np.dtype[Any] = np.dtype(np.float32)  # noqa: RUF009 - the narrowest that holds the values
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -39,58 +45,75 @@ class CountReader:
     def is_lazy(self) -> bool:
         return hasattr(self.matrix, "compute")
 
-    @property
-    def _by_gene(self) -> bool:
-        return getattr(self.matrix, "format", None) == "csc"
+    def map(self, function: Callable[[slice, slice, sparse.csr_array], Result]) -> Iterator[Result]:
+        """Apply a function to the cells, genes and counts of pieces that cover the matrix once.
 
-    def chunks(self) -> Iterator[tuple[slice, slice, sparse.csr_array]]:
-        """Cover the matrix once along the axis that is cheap to cut, with no zero or position stored twice."""
+        No zero or position is stored twice in a piece.
+        """
+
+        def apply(span: tuple[slice, slice]) -> Result:
+            return function(*span, _canonical(self._piece(*span)))
+
+        return in_threads(apply, self._spans(), self.n_jobs)
+
+    def read(self, selections: Sequence[tuple[Array, Array]]) -> list[Array]:
+        """The dense counts of each (cells, ascending genes), in one pass."""
+        blocks = [np.empty((len(cells), len(genes)), self.dtype) for cells, genes in selections]
+        orders = {id(cells): np.argsort(cells) for cells, _ in selections}
+        ascending = {id(cells): cells[orders[id(cells)]] for cells, _ in selections}
+
+        def fill(span: slice, gene_span: slice, piece: sparse.csr_array) -> None:
+            for same, rows in ascending.items():
+                inside = _inside(rows, span)
+                own = piece[rows[inside] - span.start]
+                own.data = own.data.astype(self.dtype)
+                dense = own.toarray()
+                for block, (cells, genes) in zip(blocks, selections, strict=True):
+                    if id(cells) == same:
+                        columns = _inside(genes, gene_span)
+                        block[orders[same][inside], columns] = dense.take(genes[columns] - gene_span.start, 1)
+
+        for _ in self.map(fill):
+            pass
+        return blocks
+
+    def _spans(self) -> list[tuple[slice, slice]]:
+        """Cut along the axis that is cheap to cut."""
         n_cells, n_genes = self.shape
-        if self._by_gene:
-            for genes in chunks(n_genes, CHUNK_ELEMENTS // n_cells):
-                yield slice(0, n_cells), genes, _canonical(self.matrix[:, genes])
-        elif self.is_lazy:
-            ends = np.cumsum(self.matrix.chunks[0])
-            for start, end in zip((0, *ends[:-1]), ends, strict=True):
-                yield slice(start, end), slice(0, n_genes), _canonical(self.matrix[start:end].compute(scheduler="sync"))
-        else:
-            for cells in chunks(n_cells, CHUNK_ELEMENTS // n_genes):
-                yield cells, slice(0, n_genes), _canonical(_rows(self.matrix, cells))
+        cells, genes = slice(0, n_cells), slice(0, n_genes)
+        if self.is_lazy:
+            rows, columns = (
+                [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))] for sizes in self.matrix.chunks
+            )
+            return [(cells, part) for part in columns] if len(rows) == 1 else [(part, genes) for part in rows]
+        if getattr(self.matrix, "format", None) == "csc":
+            return [(cells, part) for part in chunks(n_genes, max(CHUNK_ELEMENTS // n_cells, MIN_CHUNK_GENES))]
+        return [(part, genes) for part in chunks(n_cells, CHUNK_ELEMENTS // n_genes)]
 
-    def read(self, selections: Sequence[tuple[Array, Array]]) -> list[sparse.csr_array]:
-        """The float32 counts of each (cells, ascending genes), in one pass."""
-        ascending = [np.sort(cells) for cells, _ in selections]
-        pieces: list[list[sparse.csr_array]] = [[] for _ in selections]
-        for cells, genes, chunk in self.chunks():
-            for found, rows, (_, columns) in zip(pieces, ascending, selections, strict=True):
-                piece = chunk[_inside(rows, cells)][:, _inside(columns, genes)]
-                found.append(piece.astype(np.float32, copy=False))
-        stack = sparse.hstack if self._by_gene else sparse.vstack
-        return [
-            stack(pieces.pop(0), format="csr")[np.searchsorted(rows, cells)]
-            for rows, (cells, _) in zip(ascending, selections, strict=True)
-        ]
-
-
-def _inside(ascending: Array, span: slice) -> Array:
-    first, last = np.searchsorted(ascending, (span.start, span.stop))
-    return ascending[first:last] - span.start
+    def _piece(self, cells: slice, genes: slice) -> Any:
+        matrix = self.matrix
+        if self.is_lazy:
+            return matrix[cells, genes].compute(scheduler="sync")
+        if getattr(matrix, "format", None) == "csc":
+            return matrix[:, genes]
+        if not sparse.issparse(matrix):
+            return matrix[cells]
+        # A view: scipy's slicing tests every entry, and its constructor copies them.
+        starts = matrix.indptr[cells.start : cells.stop + 1]
+        view = sparse.csr_array((len(starts) - 1, matrix.shape[1]), dtype=matrix.dtype)
+        view.data, view.indices = matrix.data[starts[0] : starts[-1]], matrix.indices[starts[0] : starts[-1]]
+        view.indptr = starts - starts[0]
+        return view
 
 
-def _rows(matrix: Any, cells: slice) -> Any:
-    if not sparse.issparse(matrix):
-        return matrix[cells]
-    # Several times quicker than scipy's slicing, which tests every entry.
-    starts = matrix.indptr[cells.start : cells.stop + 1]
-    entries = slice(starts[0], starts[-1])
-    parts = matrix.data[entries], matrix.indices[entries], starts - starts[0]
-    return sparse.csr_array(parts, shape=(len(starts) - 1, matrix.shape[1]))
+def _inside(ascending: Array, span: slice) -> slice:
+    return slice(*np.searchsorted(ascending, (span.start, span.stop)))
 
 
 def _canonical(chunk: Any) -> sparse.csr_array:
     if not sparse.issparse(chunk):
         return _from_dense(np.asarray(chunk))
-    chunk = sparse.csr_array(chunk)
+    chunk = chunk if isinstance(chunk, sparse.csr_array) else sparse.csr_array(chunk)
     if not (chunk.has_canonical_format and chunk.data.all()):
         chunk = chunk.copy()
         chunk.sum_duplicates()

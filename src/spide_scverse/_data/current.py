@@ -6,7 +6,9 @@ from anndata import AnnData
 
 from spide_scverse._arrays import Array
 from spide_scverse._data import store
-from spide_scverse._data.table import fingerprint
+from spide_scverse._data.checks.arguments import one_bandwidth
+from spide_scverse._data.messages import require_known
+from spide_scverse._data.table import fingerprint, text
 from spide_scverse._data.tissue import niche_fingerprint
 from spide_scverse._data.variables import read_variables
 
@@ -39,6 +41,14 @@ def current_fit(adata: AnnData, key: str) -> store.FitInfo:
 
 def density(adata: AnnData, key: str, sigma: float) -> Array:
     return np.asarray(adata.obsm[store.niche_key(key, sigma)])
+
+
+def one_niche(adata: AnnData, key: str, niche: str, sigma: float | None) -> tuple[store.NicheInfo, Array, float, Array]:
+    """As `current_niches`; then the bandwidth, by default the middle one, and log1p of that niche."""
+    info, position = current_niches(adata, key)
+    require_known([text(niche)], info.niches, "niche", "the niche types")
+    sigma = info.sigmas[(len(info.sigmas) - 1) // 2 if sigma is None else one_bandwidth(sigma, info.sigmas)]
+    return info, position, sigma, np.log1p(density(adata, key, sigma)[:, info.niches.index(text(niche))])
 
 
 def labels_fingerprint(variables: pd.DataFrame, position: Array) -> str:

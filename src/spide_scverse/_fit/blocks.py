@@ -9,9 +9,10 @@ from torch import Tensor
 
 from spide_scverse._arrays import Array, chunks, join
 from spide_scverse._cells.dispersion import Histogram
+from spide_scverse._cells.evidence import working_values
 from spide_scverse._cells.leakage import leak_rates
-from spide_scverse._cells.model import Block, Design, Leak, dense_counts
-from spide_scverse._cells.solver import solve
+from spide_scverse._cells.model import Block, Design, Leak, laid_out
+from spide_scverse._cells.solver import head_start, solve
 from spide_scverse._fit.context import Context, Genes, Shared
 from spide_scverse._fit.methods import ESTIMATORS, CellFit, contrasts
 from spide_scverse._stats.across import mean_slopes
@@ -39,7 +40,7 @@ def estimate_leak_rates(context: Context, genes: Genes) -> Shared:
     if genes.counts.shape[1] == 0:
         return Shared(rate)
     design = _design(context, (len(context.cells.niches) - 1) // 2, context.cells.stratum)
-    block = Block(design, dense_counts(genes.counts, design.slabs))
+    block = Block(design, laid_out(genes.counts, design.slabs))
     leak = _leak(context, design, genes.profile, rate)
     return Shared(leak_rates(block, leak, Histogram.of(genes.counts, context.device)).cpu().numpy())
 
@@ -55,15 +56,17 @@ def fit_cells(context: Context, genes: Genes, shared: Shared) -> Iterator[CellFi
     for part in chunks(genes.counts.shape[1], context.block_size):
         counts = genes[part].counts
         part_leak = leak and replace(leak, profile=leak.profile[..., part])
-        blocks.append(Block(design, dense_counts(counts, design.slabs), part_leak))
+        blocks.append(Block(design, laid_out(counts, design.slabs), part_leak))
         if not settings.is_linear:
             histograms.append(Histogram.of(counts, context.device))
-    for bandwidth, niches in enumerate(cells.niches):
+    n_niches = len(cells.niches[0].sd)
+    starts = [head_start(block, histogram, n_niches) for block, histogram in zip(blocks, histograms, strict=False)]
+    for bandwidth in range(len(cells.niches)):
         design = _design(context, bandwidth, intercepts) if bandwidth else design
         blocks = [replace(block, design=design) for block in blocks]
         solutions = [
-            solve(block, histogram, settings.max_iter, settings.tol, n_held=len(niches.sd) * is_tiled)
-            for block, histogram in zip(blocks, histograms, strict=False)
+            solve(block, histogram, settings.max_iter, settings.tol, start, n_held=n_niches * is_tiled)
+            for block, histogram, start in zip(blocks, histograms, starts, strict=False)
         ]
         known = None if shared.variances is None else torch.tensor(shared.variances[bandwidth], device=context.device)
         yield ESTIMATORS[settings.method](context, bandwidth, blocks, solutions, known)
@@ -87,6 +90,19 @@ def patient_errors(context: Context, genes: Genes, shared: Shared, wanted: list[
         results = contrasts(context, replace(fit, designs=[fit.designs[number] for number in wanted]), fit.weighted())
         errors.append(_to_numpy(torch.stack([result.errors[:, -n_niches:] for result in results], 1)))
     return np.stack(errors, 2)
+
+
+def working_responses(context: Context, gene: Genes, shared: Shared) -> tuple[Array, Array]:
+    """Each cell's weight and linearised log expression, less its intercept, for one gene at the first bandwidth."""
+    cells, settings = context.cells, context.settings
+    if context.is_normalised:
+        return np.ones(len(cells.rows)), gene.counts[:, 0]
+    design = _design(context, 0, cells.stratum)
+    block = Block(design, laid_out(gene.counts, design.slabs), _leak(context, design, gene.profile, shared.leak_rate))
+    fit = solve(block, Histogram.of(gene.counts, context.device), settings.max_iter, settings.tol).coefficients
+    is_cell = design.slabs.item < len(cells.rows)
+    weight, residual = (_to_numpy(values)[is_cell, 0] for values in working_values(block, fit.working())[:2])
+    return weight, cells.columns(0) @ _to_numpy(fit.slopes[:, 0]) + residual / weight.clip(1e-12)
 
 
 def _design(context: Context, bandwidth: int, intercepts: Array) -> Design:

@@ -41,7 +41,7 @@ class Settings:
     min_samples: int = 4
     min_detected: int = 100
     max_iter: int = 50
-    tol: float = 1e-3
+    tol: float = 0.01
 
     @property
     def is_linear(self) -> bool:
@@ -65,7 +65,7 @@ class Resources:
 
     block_size: int | None = None
     device: str = "cpu"
-    n_jobs: int | None = None
+    n_jobs: int = 1
     progress: bool = False
     client: Any = None  # of dask.distributed
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy import sparse
 
 from spide_scverse._arrays import Array
 from spide_scverse._fit.cohort import Settings
@@ -34,14 +33,14 @@ class Context:
 class Genes:
     """Some genes of an index type."""
 
-    counts: sparse.csr_array  # (index cells, genes)
+    counts: Array  # (index cells, genes)
     profile: Array  # (units, types, genes)
 
     def __getitem__(self, genes: Array | slice) -> "Genes":
-        everything = np.arange(self.counts.shape[1])
-        if len(everything[genes]) == len(everything):
+        positions = np.arange(self.counts.shape[1])[genes]
+        if len(positions) == self.counts.shape[1]:
             return self
-        return Genes(self.counts[:, genes], self.profile[..., genes])
+        return Genes(self.counts.take(positions, 1), self.profile[..., genes])
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from spide_scverse._cells.survey import depths_and_detection, libraries_and_tota
 from spide_scverse._fit.cohort import Cohort, Settings
 from spide_scverse._fit.index_cells import IndexCells
 from spide_scverse._fit.record import Exclusion
+from spide_scverse._threads import in_threads
 
 PILOT_GENES = 256
 LEAK_GENES = 64
@@ -42,7 +43,7 @@ class Plan:
     exclusions: list[Exclusion]
 
 
-def make_plan(cohort: Cohort, settings: Settings) -> Plan:
+def make_plan(cohort: Cohort, settings: Settings, n_jobs: int) -> Plan:
     n_types, n_units = len(cohort.types), len(cohort.study.units)
     group = np.where(cohort.unit >= 0, cohort.cell_type * n_units + cohort.unit, -1)
     library, totals = libraries_and_totals(cohort.counts, cohort.is_gene, group, n_types * n_units)
@@ -60,7 +61,7 @@ def make_plan(cohort: Cohort, settings: Settings) -> Plan:
     mean_count = np.einsum("ku,kug->kg", fitted, totals) / (with_counts * fitted).sum(1, keepdims=True).clip(1)
     index_type = np.where(usable & fitted.ravel()[group], cohort.cell_type, -1)
     depth, detected = depths_and_detection(cohort.counts, index_type, cohort.is_gene / (abs(mean_count) + 1))
-    contact = reach(cohort.xy, np.where(group >= 0, cohort.section, -1), cohort.cell_type, library, n_types)
+    contact = reach(cohort.xy, np.where(group >= 0, cohort.section, -1), cohort.cell_type, library, n_types, n_jobs)
     gene_totals = abs(totals).sum(1)
     # One typical cell of each type is added to every unit, which gives a profile where the unit has none.
     profile = (
@@ -69,19 +70,18 @@ def make_plan(cohort: Cohort, settings: Settings) -> Plan:
         .astype(np.float32)
     )
 
+    def plan_index(rows: Array) -> IndexPlan:
+        cells = IndexCells.of(cohort, rows, depth, contact, settings.sigmas)
+        mean, leaked = abs(mean_count[cells.cell_type]).clip(1e-6), cells.reach.mean(0) @ shares(gene_totals)
+        return _choose_genes(cohort, settings, cells, mean, detected[cells.cell_type] * cohort.is_gene, leaked)
+
     plans = []
-    for k, rows in enumerate(members(index_type)):
-        if len(rows):
-            cells = IndexCells.of(cohort, rows, depth, contact, settings.sigmas)
-            leaked = cells.reach.mean(0) @ shares(gene_totals)
-            plan = _choose_genes(
-                cohort, settings, cells, abs(mean_count[k]).clip(1e-6), detected[k] * cohort.is_gene, leaked
-            )
-            if len(plan.reported):
-                plans.append(plan)
-            else:
-                reason = "no gene asked for is detected in enough cells"
-                exclusions.append(Exclusion("index type", reason, cohort.types[k], cohort.types[k], len(rows)))
+    for plan in in_threads(plan_index, filter(len, members(index_type)), n_jobs):
+        if len(plan.reported):
+            plans.append(plan)
+        else:
+            name, reason = cohort.types[plan.cells.cell_type], "no gene asked for is detected in enough cells"
+            exclusions.append(Exclusion("index type", reason, name, name, len(plan.cells.rows)))
     return Plan(plans, library, type_cells, totals, with_counts, profile, exclusions)
 
 

@@ -2,19 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 from tqdm import tqdm
 
-from spide_scverse._arrays import Array, labelled, members
+from spide_scverse._arrays import Array, labelled
 from spide_scverse._cells.survey import Counts, libraries_and_totals
 from spide_scverse._fit.cohort import Resources
 from spide_scverse._fit.record import Exclusion
 from spide_scverse._fit.regions import Comparison, Method, gene_blocks, region_test
-from spide_scverse._fit.scheduler import BAR_FORMAT, COUNTS_PER_READ
+from spide_scverse._fit.scheduler import BAR_FORMAT, BYTES_PER_READ, reads
 from spide_scverse._fit.tables import ALPHA
 from spide_scverse._fit.workers import threads
 from spide_scverse._stats.combining import signed_statistic, student_errors, student_pvalue
@@ -27,6 +25,7 @@ class RegionRun:
     genes: list[str]
     asked: Array  # (genes,) mask
     method: Method
+    in_blocks: bool  # the clusters are spatial blocks, not patients
     min_counts: int
     resources: Resources
     rng: np.random.Generator
@@ -37,7 +36,7 @@ class RegionRun:
         group = np.full(self.counts.shape[0], -1)
         group[comparison.rows] = pool
         # Continuous covariates leave nothing to pool, and then the totals would be the whole matrix, dense.
-        is_pooled = self.method == "score" and (pool.max() + 1) * len(self.genes) < COUNTS_PER_READ
+        is_pooled = self.method == "score" and (pool.max() + 1) * len(self.genes) * 8 < BYTES_PER_READ
         if not is_pooled:
             group[comparison.rows] = 0
         totals = libraries_and_totals(self.counts, self.asked, group, group.max() + 1)[1]
@@ -47,12 +46,8 @@ class RegionRun:
             raise ValueError(f"No gene has min_counts={self.min_counts} counts in the cells of {name!r}. Lower it.")
         fitted = comparison.pooled(pool) if is_pooled else comparison
         blocks = [genes[part] for part in gene_blocks(fitted, self.method, len(genes))]
-        batches = (
-            [[sparse.csr_array(totals[:, block]) for block in blocks]]
-            if is_pooled
-            else self._read(fitted, blocks, gene_totals)
-        )
-        test = region_test(self.rng, fitted, self.method)
+        batches = [[totals[:, block] for block in blocks]] if is_pooled else self._read(fitted, blocks)
+        test = region_test(self.rng, fitted, self.method, self.in_blocks)
         with threads(self.resources) as workers:
             parts = (part for batch in batches for part in workers.map(test, batch))
             bar = tqdm(
@@ -68,14 +63,9 @@ class RegionRun:
         left_out = [Exclusion("gene", reason, self.genes[gene]) for reason, some in reasons.items() for gene in some]
         return self._table(found[~failed], gene_totals / len(comparison.rows)), left_out
 
-    def _read(
-        self, comparison: Comparison, blocks: list[Array], gene_totals: Array
-    ) -> Iterator[list[sparse.csr_array]]:
-        n_counts = np.cumsum([gene_totals[block].clip(max=len(comparison.rows)).sum() for block in blocks], dtype=int)
-        for numbers in filter(len, members(n_counts // COUNTS_PER_READ)):
-            (counts,) = self.counts.read([(comparison.rows, np.concatenate([blocks[i] for i in numbers]))])
-            by_gene, ends = counts.tocsc(), np.cumsum([0, *(len(blocks[i]) for i in numbers)])
-            yield [by_gene[:, start:end].tocsr() for start, end in pairwise(ends)]
+    def _read(self, comparison: Comparison, blocks: list[Array]) -> Iterator[list[Array]]:
+        for numbers in reads(self.counts, (len(comparison.rows) * len(block) for block in blocks)):
+            yield self.counts.read([(comparison.rows, blocks[i]) for i in numbers])
 
     def _table(self, found: pd.DataFrame, mean_count: Array) -> pd.DataFrame:
         estimate, variance, df, t = (found.pop(name).to_numpy() for name in ("estimate", "variance", "df", "t"))

@@ -8,13 +8,12 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 import torch
-from scipy import sparse
 
 from spide_scverse._arrays import Array, chunks, group_codes, group_means, members, per_group
 from spide_scverse._cells.clusters import spatial_clusters
 from spide_scverse._cells.dispersion import Histogram
 from spide_scverse._cells.evidence import working_values
-from spide_scverse._cells.model import Block, Design, dense_counts, unpack
+from spide_scverse._cells.model import Block, Design, laid_out, unpack
 from spide_scverse._cells.solver import Solution, solve
 from spide_scverse._cells.spatial_glmm import Field, fit_field
 from spide_scverse._stats.across import Contrasts, UnitDesign, Weighted, across_patients
@@ -30,6 +29,8 @@ BLOCK_ELEMENTS = 2**19
 # The sandwich of a side with no counts is zero, however few counts were expected there.
 MIN_SHARE_OF_MODEL_VARIANCE = 0.25
 NO_COUNTS_VARIANCE = 4
+# Blocks share borders, so their sandwich is too small. This centres the score test's size on 5% over measured fields.
+ACROSS_BORDERS = 1.15
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Comparison:
 
 
 Method = Literal["score", "wald", "glmm"]
-Test = Callable[[sparse.csr_array], pd.DataFrame]
+Test = Callable[[Array], pd.DataFrame]
 
 
 def gene_blocks(comparison: Comparison, method: Method, n_genes: int) -> list[slice]:
@@ -82,10 +83,12 @@ def gene_blocks(comparison: Comparison, method: Method, n_genes: int) -> list[sl
     return chunks(n_genes, max(BLOCK_ELEMENTS // per_gene, 1 if method == "glmm" else 32))
 
 
-def region_test(rng: np.random.Generator, comparison: Comparison, method: Method) -> Test:
+def region_test(rng: np.random.Generator, comparison: Comparison, method: Method, in_blocks: bool) -> Test:
     """A function from counts (cells, genes) to `estimate`, `variance`, `df` and the test's `t`, NaN where it fails."""
-    if method != "glmm":
-        return partial(_score if method == "score" else _wald, comparison)
+    if method == "score":
+        return partial(_score, comparison, ACROSS_BORDERS if in_blocks else 1)
+    if method == "wald":
+        return partial(_wald, comparison)
     side = group_codes(comparison.section, (comparison.columns[:, -1] > 0).astype(int))
     n_knots = np.maximum(np.bincount(side) * KNOTS // len(side), MIN_KNOTS)
     knot = spatial_clusters(rng, comparison.xy, side, n_knots)
@@ -94,24 +97,25 @@ def region_test(rng: np.random.Generator, comparison: Comparison, method: Method
     return partial(_glmm, Field.of(columns, offset, comparison.xy, comparison.section, knot))
 
 
-def _wald(comparison: Comparison, counts: sparse.csr_array) -> pd.DataFrame:
+def _wald(comparison: Comparison, counts: Array) -> pd.DataFrame:
     """As GEE software has it: the plain sandwich, against the normal distribution."""
     solution, found = _fit(comparison, counts, Histogram.of(counts, CPU), bias_reduced=False)
     table = _estimates(solution, found).assign(df=np.inf, dispersion=solution.coefficients.dispersion.numpy())
     return table.assign(t=table["estimate"] / np.sqrt(table["variance"]))
 
 
-def _score(comparison: Comparison, counts: sparse.csr_array) -> pd.DataFrame:
+def _score(comparison: Comparison, allowance: float, counts: Array) -> pd.DataFrame:
     """The test is one step from the fit without the region; the estimate and its interval are from the fit with it."""
     histogram = Histogram.of(counts, CPU)
     table = _estimates(*_fit(comparison, counts, histogram))
     null, found = _fit(comparison, counts, histogram, with_region=False)
-    t = found.estimate / found.variance.maximum(MIN_SHARE_OF_MODEL_VARIANCE * found.model_variance).sqrt()
+    table["variance"] *= allowance
+    t = found.estimate / (allowance * found.variance).maximum(MIN_SHARE_OF_MODEL_VARIANCE * found.model_variance).sqrt()
     return table.assign(df=found.df[:, 0].numpy(), t=torch.where(null.converged, t[:, 0], torch.nan).numpy())
 
 
-def _glmm(field: Field, counts: sparse.csr_array) -> pd.DataFrame:
-    fit = fit_field(field, torch.tensor(counts.T.toarray(), dtype=torch.float64))
+def _glmm(field: Field, counts: Array) -> pd.DataFrame:
+    fit = fit_field(field, torch.tensor(counts.T.astype(float), dtype=torch.float64))
     values = torch.column_stack(
         [fit.estimate, fit.variance, fit.df, fit.estimate / fit.variance.sqrt(), fit.parameters]
     )
@@ -127,7 +131,7 @@ def _estimates(solution: Solution, found: Contrasts) -> pd.DataFrame:
 
 def _fit(
     comparison: Comparison,
-    counts: sparse.csr_array,
+    counts: Array,
     histogram: Histogram,
     with_region: bool = True,
     bias_reduced: bool = True,
@@ -139,7 +143,7 @@ def _fit(
 
     def block(columns: Array, groups: Array) -> Block:
         design = Design.of(columns, groups, groups, CPU)
-        return Block(design, dense_counts(counts, design.slabs))
+        return Block(design, laid_out(counts, design.slabs))
 
     solution = solve(
         block(columns if with_region else columns[:, :-1], section), histogram, MAX_ITER, TOLERANCE, offset=True

@@ -1,22 +1,23 @@
 """The one scheduler: blocks of genes, read in batches and worked on by threads or by a Dask cluster."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import getitem
 from typing import Any, Generic, TypeVar
+from uuid import uuid4
 
 import numpy as np
 import torch
-from scipy import sparse
 from tqdm import tqdm
 
 from spide_scverse._arrays import Array, chunks, members
+from spide_scverse._cells.survey import Counts
 from spide_scverse._fit.cohort import Cohort, Resources, Settings
 from spide_scverse._fit.context import Context, Genes
 from spide_scverse._fit.plan import IndexPlan, Plan
 from spide_scverse._fit.workers import block_size, shrinking_blocks, threads
 
-COUNTS_PER_READ = 2**25
+BYTES_PER_READ = 2**28
 BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 Result = TypeVar("Result")
 
@@ -45,8 +46,7 @@ class Scheduler:
 
     def map(self, tasks: list[Task[Result]], bar: tqdm | None = None) -> Iterator[Result]:
         """The tasks' results, in order."""
-        n_counts = np.cumsum([self.plan.index[task.index].detected[task.genes].sum() for task in tasks], dtype=int)
-        batches = [[tasks[i] for i in numbers] for numbers in members(n_counts // COUNTS_PER_READ) if len(numbers)]
+        batches = [[tasks[i] for i in numbers] for numbers in reads(self.cohort.counts, map(self._size, tasks))]
         results = self._on_threads(batches) if self.resources.client is None else self._on_cluster(batches)
         for task, result in zip(tasks, results, strict=True):
             if bar is not None:
@@ -78,12 +78,13 @@ class Scheduler:
         from dask import delayed
 
         def held(value: Any) -> Any:
-            return delayed(value, traverse=False)
+            return delayed(value, name=f"input-{uuid4()}", traverse=False)
 
         counts, contexts, jobs = self.cohort.counts, [held(context) for context in self.contexts], []
+        source = held(counts) if counts.is_lazy else None
         for batch in batches:
             if counts.is_lazy:
-                read = delayed(counts.read)(held(self._selections(batch)))
+                read = delayed(_read)(source, held(self._selections(batch)))
                 pieces = [delayed(getitem)(read, i) for i in range(len(batch))]
             else:
                 pieces = [held(piece) for piece in counts.read(self._selections(batch))]
@@ -96,6 +97,12 @@ class Scheduler:
             yield futures.pop(0).result()
 
 
+def reads(counts: Counts, sizes: Iterable[int]) -> list[Array]:
+    """Which blocks of so many counts to read together."""
+    n_bytes = np.cumsum(list(sizes), dtype=int) * counts.dtype.itemsize
+    return [numbers for numbers in members(n_bytes // BYTES_PER_READ) if len(numbers)]
+
+
 def _context(cohort: Cohort, index: IndexPlan, settings: Settings, resources: Resources) -> Context:
     cells, device = index.cells, torch.device(resources.device)
     n_columns = cells.nuisance.shape[1] + len(cohort.niches)
@@ -105,7 +112,9 @@ def _context(cohort: Cohort, index: IndexPlan, settings: Settings, resources: Re
     return Context(cells, cohort.study, settings, device, size, cohort.is_normalised)
 
 
-def _work(
-    work: Callable[[Context, Genes], Result], context: Context, counts: sparse.csr_array, profile: Array
-) -> Result:
+def _read(counts: Counts, selections: list[tuple[Array, Array]]) -> list[Array]:
+    return counts.read(selections)
+
+
+def _work(work: Callable[[Context, Genes], Result], context: Context, counts: Array, profile: Array) -> Result:
     return shrinking_blocks(work, context, Genes(counts, profile))

@@ -36,7 +36,7 @@ def threads(resources: Resources) -> Iterator[Executor]:
     """
     backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     n_threads, precisions = torch.get_num_threads(), [backend.fp32_precision for backend in backends]
-    n_jobs = resources.n_jobs or (n_threads if resources.device == "cpu" else CUDA_THREADS)
+    n_jobs = resources.n_jobs if resources.device == "cpu" else min(resources.n_jobs, CUDA_THREADS)
     workers = ThreadPoolExecutor(n_jobs, initializer=torch.set_num_threads, initargs=(1,))
     for backend in backends:
         backend.fp32_precision = "ieee"

@@ -8,6 +8,7 @@ from spide_scverse._arrays import Array
 # Centring assumes that most genes do not respond, so it fades in between these panel sizes.
 FADE_GENES = (8, 24)
 MEAN_SHIFT_STEPS = 30
+SETTLED = 1e-6
 # Of the mode against the mean, for normal estimates.
 EFFICIENCY = 0.65
 
@@ -22,7 +23,11 @@ def typical(estimate: Array, variance: Array) -> Array:
     for _ in range(MEAN_SHIFT_STEPS):
         distance = estimate - centre
         weight = np.exp(-0.5 * np.minimum(distance**2 * precision, 200)) * precision
-        centre = centre + (weight * distance).sum(0) / (weight.sum(0) + 1e-30)
+        total = weight.sum(0) + 1e-30
+        step = (weight * distance).sum(0) / total
+        centre = centre + step
+        if (step**2 * total).max(initial=0) < SETTLED:
+            break
     return (centre * np.interp(known.sum(0), FADE_GENES, (0, 1))).reshape(shape)
 
 

@@ -16,8 +16,8 @@ from spide_scverse._stats.across import (
     weigh,
 )
 
-# In each scoring step, in SD. The first must be free to go far.
-MAX_GENE_INFLUENCE = (100, 4, 4)
+# Each step's genes, and the cap on a gene's influence in SD. The first steps need only come near, but must go far.
+SCORING_STEPS = ((32, 100), (64, 4), (256, 4))
 MAX_VARIANCE = 10
 
 
@@ -33,8 +33,10 @@ def slope_variance(information: Tensor, weighted_slopes: Tensor, design: UnitDes
     """The variance of each niche's slope between units, shared by the genes, with each gene's influence capped."""
     variance = information.new_full(information.shape[-1:], 1e-3)
     free = torch.ones_like(variance, dtype=torch.bool)
-    for cap in MAX_GENE_INFLUENCE:
-        variance = scoring_step(information, weighted_slopes, design, variance, free, cap)
+    by_information = information.diagonal(0, -2, -1).sum((1, 2)).argsort()
+    for n_genes, cap in SCORING_STEPS:
+        genes = by_information[:: max(len(information) // n_genes, 1)]
+        variance = scoring_step(information[genes], weighted_slopes[genes], design, variance, free, cap)
     return variance
 
 

@@ -1,10 +1,6 @@
-import numpy as np
 import pandas as pd
 
-from spide_scverse._data import store
-from spide_scverse._data.checks.arguments import one_bandwidth
-from spide_scverse._data.messages import require_known
-from spide_scverse._data.table import Data, resolve_table, text
+from spide_scverse._data.table import Data, resolve_table
 
 
 def slopes(
@@ -49,27 +45,6 @@ def slopes(
     --------
     >>> slopes = spide.get.slopes(adata, gene="gene_0", index="T cell", niche="Tumour")
     """
-    from spide_scverse._data.cohort import read_again
-    from spide_scverse._fit.patient_slopes import Triplet, patient_slopes
+    from spide_scverse._data.triplet import read_triplet
 
-    adata = resolve_table(data, table_key)
-    fit = store.read_fit(adata, key)
-    gene, index, niche, contrasts = text(gene), text(index), text(niche), fit.contrasts["contrast"].tolist()
-    contrast = contrast or contrasts[:2][-1]
-    require_known([contrast], contrasts, "contrast", "the contrasts")
-    require_known([index], fit.index_names, "index", "the fitted index types")
-    require_known([niche], fit.niche_names, "niche", "the niche types")
-    fitted = np.flatnonzero(fit.genes.index == fit.index_names.index(index))
-    rows = {fit.gene_names[fit.genes.gene[row]]: row for row in fitted.tolist()}
-    require_known([gene], rows, "gene", f"the genes fitted in {index!r} (see `get.excluded`)")
-    if sigma is None and store.has(adata, key, "test"):
-        table = store.read_results(adata, key).tables[fit.contrasts["test"].iloc[contrasts.index(contrast)]]["triplet"]
-        own = (table[["gene", "index_type", "niche_type", "contrast"]] == [gene, index, niche, contrast]).all(axis=1)
-        sigma = next(iter(table["sigma"][own]), None)
-    bandwidth = one_bandwidth(sigma, fit.sigmas)
-
-    cohort, plan, settings = read_again(adata, key, layer, index=[index], genes=[gene], sigmas=[fit.sigmas[bandwidth]])
-    triplet = Triplet(rows[gene], fit.niche_names.index(niche), contrasts.index(contrast), bandwidth)
-    table = patient_slopes(cohort, plan, settings, fit, triplet)
-    unused = [name for name, given in (("condition", settings.condition), ("group", settings.interaction)) if not given]
-    return table.drop(columns=unused).reset_index(drop=True)
+    return read_triplet(resolve_table(data, table_key), key, gene, index, niche, contrast, sigma, layer).slopes()

@@ -1,5 +1,25 @@
 """Plots. Each takes `ax=`, returns the Axes and never shows the figure."""
 
+from spide_scverse.pl._bandwidths import bandwidths
+from spide_scverse.pl._gene_sets import gene_sets
 from spide_scverse.pl._lambda_by_celltype import lambda_by_celltype
+from spide_scverse.pl._niche import niche
+from spide_scverse.pl._pairs import pairs
+from spide_scverse.pl._qq import qq
+from spide_scverse.pl._slopes import slopes
+from spide_scverse.pl._spatial import spatial
+from spide_scverse.pl._triplet import triplet
+from spide_scverse.pl._volcano import volcano
 
-__all__ = ["lambda_by_celltype"]
+__all__ = [
+    "bandwidths",
+    "gene_sets",
+    "lambda_by_celltype",
+    "niche",
+    "pairs",
+    "qq",
+    "slopes",
+    "spatial",
+    "triplet",
+    "volcano",
+]

@@ -6,13 +6,13 @@ import pandas as pd
 
 from spide_scverse import get
 from spide_scverse._data.table import Data
+from spide_scverse.pl import _style as style
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MARKERS = "osD^vPX"
 
-
+@style.plot
 def lambda_by_celltype(
     data: Data,
     *,
@@ -47,30 +47,23 @@ def lambda_by_celltype(
     --------
     >>> ax = spide.pl.lambda_by_celltype(adata)
     """
-    from matplotlib import pyplot
-
     table = get.lambda_by_celltype(data, test=test, table_key=table_key, key=key)
+    if table["lambda"].isna().all():
+        return style.nothing_to_draw(ax, "No triplet was tested")
     types = table.drop_duplicates("index_type").sort_values(["n_samples_min_cells", "n_cells"], ascending=False)
     names, contrasts = types["index_type"].tolist(), table["contrast"].unique().tolist()
-    if ax is None:
-        n_series = len(table) / max(len(names), 1)
-        width = 5.6 + 0.075 * max(map(len, names), default=0)
-        height = 1.9 + 0.1 * n_series + len(names) * (0.16 + 0.06 * n_series)
-        ax = pyplot.subplots(figsize=(width, height), layout="constrained")[1]
-
+    n_series = len(table) / len(names)
+    legend_height = 0.1 * n_series * (1 + 2 * (len(contrasts) > 1))
+    ax = style.axes(ax, 5.8 + style.width_of(names), 1.9 + legend_height + len(names) * (0.14 + 0.04 * n_series))
     ax.axvline(1, color="0.3", linewidth=1, zorder=1)
-    if table["lambda"].isna().all():
-        ax.text(0.5, 0.5, "No triplet was tested", transform=ax.transAxes, ha="center", backgroundcolor="white")
-    else:
-        _draw_points(ax, table, names, contrasts)
+    _draw_points(ax, table, names, contrasts)
     known = table.filter(["lambda", "null_low", "null_high"]).melt()["value"].dropna().to_numpy()
     ax.set_xlim(min(0.5, known.min(initial=1) - 0.1), max(1.5, known.max(initial=1) * 1.05))
     ax.set_xlabel("Inflation factor λ")
     _label_rows(ax, types)
-    title = "Pooled test" if contrasts == ["pooled"] else "Condition test"
-    if len(contrasts) == 1 and contrasts != ["pooled"]:
-        title = fill(f"{title}: {contrasts[0]}", 55)
-    ax.set_title(title, parse_math=False)
+    style.set_title(
+        ax, "Pooled test" if contrasts == ["pooled"] else contrasts[0] if len(contrasts) == 1 else "", letters=40
+    )
     return ax
 
 
@@ -88,36 +81,28 @@ def _draw_points(ax: "Axes", table: pd.DataFrame, names: list[str], contrasts: l
             y[part.index],
             s=20,
             color=colours[sigmas.index(sigma)],
-            marker=MARKERS[contrasts.index(contrast) % len(MARKERS)],
-            label=f"σ = {sigma:g} µm" + (f", {contrast}" if len(contrasts) > 1 else ""),
+            marker=style.MARKERS[contrasts.index(contrast) % len(style.MARKERS)],
+            label=f"σ = {sigma:g} µm" + (f"\n{fill(str(contrast), 30)}" if len(contrasts) > 1 else ""),
             zorder=2,
         )
     if "null" in table:
         label = f"range under the {table['null'].dropna().iloc[0]} null"
         ax.hlines(y, table["null_low"], table["null_high"], color="0.75", linewidth=3, label=label, zorder=0.5)
-    legend = ax.legend(
+    ax.legend(
         loc="upper center",
         bbox_to_anchor=(0.5, 0),
         borderaxespad=4.5,
-        ncols=2 if len(contrasts) > 1 else 3,
-        frameon=False,
+        ncols=2 if len(contrasts) > 1 else 3 if "null" in table else 4,
         fontsize="small",
         columnspacing=1,
     )
-    for entry in legend.get_texts():
-        entry.set_parse_math(False)
 
 
 def _label_rows(ax: "Axes", types: pd.DataFrame) -> None:
-    rows = range(len(types))
-    for row in rows[::2]:
-        ax.axhspan(row - 0.5, row + 0.5, color="0.95", linewidth=0, zorder=0)
-    ax.set_ylim(max(len(rows), 1) - 0.5, -0.5)
-    ax.set_yticks(rows, types["index_type"].tolist(), parse_math=False)
+    style.label_rows(ax, types["index_type"].tolist())
     behind = ax.secondary_yaxis("right")
     labels = [
         f"{row.n_samples_min_cells} of {row.n_samples} samples, {row.n_cells:,} cells" for row in types.itertuples()
     ]
-    behind.set_ticks(rows, labels, fontsize="small", color="0.3")
-    for axes in (ax, behind):
-        axes.tick_params(axis="y", length=0)
+    behind.set_ticks(range(len(types)), labels, fontsize="small", color="0.3")
+    behind.tick_params(length=0)

@@ -77,7 +77,7 @@ def calibrate(
     if null != "labels" and strata is not None:
         raise ValueError("`strata` is for null='labels'. The other nulls always shuffle within sections.")
     resources = checked_resources(device, n_jobs, progress, client)
-    analysis = Analysis(*read_again(adata, key, layer), resources, results.options)
+    analysis = Analysis(*read_again(adata, key, layer, resources.n_jobs), resources, results.options)
 
     rng = np.random.default_rng(rng)
     if null == "labels":

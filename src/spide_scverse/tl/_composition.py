@@ -101,13 +101,13 @@ def composition(
     )
     resources = checked_resources(device, n_jobs, progress)
 
-    reading = read_cohort(adata, key, settings)
+    reading = read_cohort(adata, key, settings, resources.n_jobs)
     if reading.cell_covariates:
         raise ValueError(
             f"The covariate {reading.cell_covariates[0]!r} varies within sections, and composition compares whole "
             "patients. Leave it out, or pass its mean per patient."
         )
-    plan = make_plan(reading.cohort, settings)
+    plan = make_plan(reading.cohort, settings, resources.n_jobs)
     check_something_to_fit(plan)
     fit = run_composition(reading.cohort, plan, settings, resources)
     table = triplet_table(fit, run_tests(fit, list(range(len(fit.sigmas))), Options(min_samples)))

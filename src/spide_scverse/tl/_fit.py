@@ -35,7 +35,7 @@ def fit(
     min_samples: int = 4,
     min_detected: int = 100,
     max_iter: int = 50,
-    tol: float = 1e-3,
+    tol: float = 0.01,
     block_size: int | None = None,
     device: str = "auto",
     n_jobs: int | None = None,
@@ -165,8 +165,8 @@ def fit(
     )
     resources = checked_resources(device, n_jobs, progress, client, block_size)
 
-    reading = read_cohort(adata, key, settings)
-    plan = make_plan(reading.cohort, settings)
+    reading = read_cohort(adata, key, settings, resources.n_jobs)
+    plan = make_plan(reading.cohort, settings, resources.n_jobs)
     check_something_to_fit(plan)
     result = run(reading.cohort, plan, settings, resources)
 

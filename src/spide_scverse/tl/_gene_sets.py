@@ -72,7 +72,9 @@ def gene_sets(
     sets = GeneSets(*read_gene_sets(net, fit.gene_names), min_genes)
     resources = checked_resources(device, n_jobs, progress, client)
 
-    table = gene_set_table(Analysis(*read_again(adata, key, layer), resources, results.options), fit, sets, tests)
+    table = gene_set_table(
+        Analysis(*read_again(adata, key, layer, resources.n_jobs), resources, results.options), fit, sets, tests
+    )
     n_genes = sets.members.sum(1).astype(int)
     reason = "{} of its genes are on the panel; it needs min_genes={} that are tested, and as many outside it"
     untested = [

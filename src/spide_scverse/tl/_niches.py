@@ -1,15 +1,17 @@
 import warnings
 from collections.abc import Mapping, Sequence
+from itertools import product
 
 import numpy as np
 
-from spide_scverse._arrays import members
+from spide_scverse._arrays import Array, members
 from spide_scverse._cells.niches import Edge, section_niches
 from spide_scverse._data import limits, store
-from spide_scverse._data.checks.arguments import bandwidths, check_choices, check_positive
+from spide_scverse._data.checks.arguments import bandwidths, check_choices, check_positive, check_whole
 from spide_scverse._data.coordinates import read_positions
 from spide_scverse._data.table import Data, resolve_table
 from spide_scverse._data.tissue import merge_types, niche_fingerprint, read_labels, read_tissue
+from spide_scverse._threads import default_threads, in_threads
 
 
 def niches(
@@ -23,6 +25,7 @@ def niches(
     coordinate_system: str | None = None,
     merge: Mapping[str, Sequence[str]] | None = None,
     edge: Edge = "diggle",
+    n_jobs: int | None = None,
     table_key: str | None = None,
     key: str = "spide",
 ) -> None:
@@ -54,6 +57,8 @@ def niches(
     edge
         Correct for the section's bounding box at each counted cell (`"diggle"`), at the cell whose niche it is
         (`"uniform"`), or not at all (`"none"`).
+    n_jobs
+        Threads; by default, torch's number.
     table_key
         The table of a SpatialData that has several.
     key
@@ -73,6 +78,7 @@ def niches(
     store.check_writable(adata, key)
     sigmas = bandwidths(sigma)
     check_positive(um_per_unit=um_per_unit)
+    check_whole(1, n_jobs=n_jobs)
     check_choices(edge=(edge, Edge))
     cell_type, section = read_labels(adata, cluster_key, library_key)
     limits.CELL_TYPES.check(len(cell_type.categories), f"obs[{cluster_key!r}]")
@@ -85,9 +91,15 @@ def niches(
 
     niche = np.array(niche_of_type)[cell_type.codes]
     densities = [np.full((adata.n_obs, len(names)), np.nan, np.float32) for _ in sigmas]
-    for rows in members(np.nan_to_num(tissue.position[:, 2], nan=-1).astype(int)):
-        for density, bandwidth in zip(densities, sigmas, strict=True):
-            density[rows] = section_niches(tissue.position[rows, :2], niche[rows], len(names), bandwidth, edge)
+
+    def fill(job: tuple[Array, int]) -> None:
+        rows, bandwidth = job
+        densities[bandwidth][rows] = section_niches(
+            tissue.position[rows, :2], niche[rows], len(names), sigmas[bandwidth], edge
+        )
+
+    sections = members(np.nan_to_num(tissue.position[:, 2], nan=-1).astype(int))
+    list(in_threads(fill, product(sections, range(len(sigmas))), n_jobs or default_threads()))
 
     source = spatial_key if coordinate_system is None else None
     info = store.NicheInfo(

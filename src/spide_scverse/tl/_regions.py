@@ -116,13 +116,15 @@ def regions(
     else:
         cluster = np.where(section.isna(), -1, labels(adata, sample_key, "sample_key").codes)
         limits.UNITS.check(cluster.max() + 1, f"obs[{sample_key!r}]")
-    counts, _ = checked_counts(adata, layer)
+    counts, _ = checked_counts(adata, layer, resources.n_jobs)
     size = libraries(counts, is_gene(names)) if size_key is None else read_sizes(adata, size_key)
     cells, variables, exclusions = read_region_cells(adata, groupby, texts(covariates) or [], cluster, size)
     exclusions += [Exclusion("gene", "a control probe", names[gene]) for gene in np.flatnonzero(~is_gene(names))]
 
     whole = Comparison(np.arange(adata.n_obs), xy, section.codes.astype(int), cluster, size, xy[:, :0])
-    run = RegionRun(counts, names, asked_genes(names, texts(genes)), method, min_counts, resources, rng)
+    run = RegionRun(
+        counts, names, asked_genes(names, texts(genes)), method, sample_key is None, min_counts, resources, rng
+    )
     reference, tables, untested = None if reference is None else text(reference), [], []
     for region, contrast, comparison in comparisons(cells, variables, reference, whole):
         if reason := why_untestable(comparison, method):

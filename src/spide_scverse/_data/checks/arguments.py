@@ -11,6 +11,7 @@ from spide_scverse._data import limits
 from spide_scverse._data.messages import require_known
 from spide_scverse._data.table import text, texts
 from spide_scverse._fit.cohort import DfMethod, Method, Random, Resources, Settings, Stage1
+from spide_scverse._threads import default_threads
 
 TESTS = ("condition", "pooled", "celltype", "overall", "composition", "gene_sets", "regions")
 
@@ -118,7 +119,7 @@ def checked_resources(
         device = "cuda" if client is None and torch.cuda.is_available() else "cpu"
     elif device != "cpu" and client is None and not torch.cuda.is_available():
         raise ValueError("torch finds no CUDA device. Install a CUDA build of torch, or pass device='cpu'.")
-    return Resources(block_size, device, n_jobs, progress, client)
+    return Resources(block_size, device, n_jobs or default_threads(), progress, client)
 
 
 def choose_test(test: str | None, available: Collection[str]) -> str:

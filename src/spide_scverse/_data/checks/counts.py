@@ -24,30 +24,33 @@ def checked_genes(adata: AnnData, chosen: list[str] | None) -> list[str]:
     return genes
 
 
-def checked_counts(adata: AnnData, layer: str | None, allow_normalised: bool = False) -> tuple[CountReader, bool]:
+def checked_counts(
+    adata: AnnData, layer: str | None, n_jobs: int, allow_normalised: bool = False
+) -> tuple[CountReader, bool]:
     """A reader of the counts, once every value has been seen to be one, and whether they are normalised instead."""
     layers = [name for name in adata.layers if name is not None]
     if layer is not None:
         require_known([layer], layers, "layer", "the layers")
     matrix, where = (adata.X, "X") if layer is None else (adata.layers[layer], f"layer {layer!r}")
-    fault = "nothing" if matrix is None else _first_fault(CountReader(matrix), where)
-    if fault and allow_normalised and matrix is not None:
-        if all(np.isfinite(chunk.data).all() for *_, chunk in CountReader(matrix).chunks()):
-            return CountReader(matrix), True
-        fault = NOT_FINITE
+    fault, largest = ("nothing", 0) if matrix is None else _inspect(CountReader(matrix, n_jobs), allow_normalised)
+    if fault and allow_normalised and fault not in ("nothing", NOT_FINITE):
+        return CountReader(matrix, n_jobs), True
     if fault:
-        others = [name for name in layers if name != layer and not _first_fault(CountReader(adata.layers[name]), name)]
+        others = [name for name in layers if name != layer and not _inspect(CountReader(adata.layers[name]))[0]]
         fix = f"Pass layer={others[0]!r}, which does." if others else "Put them in a layer, and name it with `layer=`."
         raise ValueError(f"{where} holds {fault}, but the model needs something that holds raw counts. {fix}")
-    return CountReader(matrix), False
+    limits.COUNT.check(largest, where)
+    return CountReader(matrix, n_jobs, np.min_scalar_type(largest)), False
 
 
-def _first_fault(counts: CountReader, where: str) -> str | None:
-    for *_, chunk in counts.chunks():
-        if fault := _fault(chunk.data):
-            return fault
-        limits.COUNT.check(chunk.data.max(initial=0), where)
-    return None
+def _inspect(counts: CountReader, to_the_end: bool = False) -> tuple[str | None, int]:
+    """What is wrong with the values as counts, and the largest of them."""
+    worst, largest = None, 0
+    for fault, top in counts.map(lambda _, __, piece: (_fault(piece.data), piece.data.max(initial=0))):
+        if fault == NOT_FINITE or (fault and not to_the_end):
+            return fault, 0
+        worst, largest = worst or fault, max(largest, int(top))
+    return worst, largest
 
 
 def _fault(values: Array) -> str | None:

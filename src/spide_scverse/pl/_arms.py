@@ -1,0 +1,45 @@
+"""Colour patients by their condition."""
+
+from textwrap import fill
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+from anndata import AnnData
+
+from spide_scverse._data import store
+from spide_scverse._data.table import labels
+from spide_scverse.pl import _style as style
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def colour_by_arm(ax: "Axes", adata: AnnData, key: str, units: pd.DataFrame) -> pd.DataFrame:
+    """The units in order of arm, with a `colour` and a `line` style each. Adds the legend or the colour bar."""
+    from matplotlib.cm import ScalarMappable
+    from matplotlib.colors import Normalize, to_hex
+
+    settings = store.read_fit_info(adata, key).settings
+    if settings.condition is None:
+        return units.assign(colour=style.DOWN, line="-")
+    if not store.read_fit(adata, key).contrasts["has_arms"].any():
+        amount = units["condition"].astype(str).astype(float)
+        scale = ScalarMappable(Normalize(amount.min(), amount.max()), "viridis")
+        ax.figure.colorbar(scale, ax=ax, label=settings.condition, shrink=0.7)
+        colour = [to_hex(rgba) for rgba in scale.to_rgba(amount.to_numpy())]
+        return units.assign(colour=colour, line="-").loc[amount.sort_values().index]
+
+    levels = labels(adata, settings.condition, "condition").categories.tolist()
+    colours = style.colours(adata, settings.condition, levels)
+    group: Any = units["group"].cat.codes if "group" in units else 0
+    units = units.assign(order=[levels.index(level) for level in units["condition"]], kind=group)
+    units = units.sort_values(["kind", "order"], kind="stable")
+    units = units.assign(
+        colour=[colours[level] for level in units["condition"]],
+        line=[["-", "--", ":", "-."][k % 4] for k in units["kind"]],
+    )
+    for arm in units.drop_duplicates(["kind", "order"]).itertuples():
+        name = f"{arm.condition}, {arm.group}" if "group" in units else str(arm.condition)
+        ax.plot([], [], color=arm.colour, linestyle=arm.line, label=fill(name, 22))
+    style.legend_beside(ax)
+    return units

@@ -1,0 +1,93 @@
+from textwrap import fill
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from spide_scverse import get
+from spide_scverse._data.checks.arguments import check_share, check_whole
+from spide_scverse._data.messages import require_known
+from spide_scverse._data.table import Data
+from spide_scverse.pl import _style as style
+from spide_scverse.pl._rows import Names, chosen_rows
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@style.plot
+def gene_sets(
+    data: Data,
+    *,
+    test: str | None = None,
+    contrast: str | None = None,
+    index: Names = None,
+    niche: Names = None,
+    fdr: float = 0.05,
+    n: int = 12,
+    ax: "Axes | None" = None,
+    table_key: str | None = None,
+    key: str = "spide",
+) -> "Axes":
+    """Plot the strongest gene sets, with their intervals. Those that are not calls are grey.
+
+    Parameters
+    ----------
+    data
+        An AnnData or a SpatialData on which `tl.gene_sets` has run.
+    test
+        `"condition"`, `"pooled"` or `"celltype"`. By default the first of them that there is.
+    contrast
+        The contrast, where there are several; by default the first.
+    index, niche
+        Choose among these types only.
+    fdr
+        The q-value that makes a call.
+    n
+        How many rows to draw.
+    ax
+        The Axes to draw on; by default, those of a new figure.
+    table_key
+        The table of a SpatialData that has several.
+    key
+        The name of the analysis.
+
+    Returns
+    -------
+    The Axes, with what `get.results(test="gene_sets")` returns.
+
+    Examples
+    --------
+    >>> spide.tl.gene_sets(adata, net={"first ten": adata.var_names[:10]})
+    >>> ax = spide.pl.gene_sets(adata)
+    """
+    check_share(fdr=fdr)
+    check_whole(1, n=n)
+    table = get.results(data, test="gene_sets", table_key=table_key, key=key)
+    tests = table["test"].cat.categories
+    test = test or ("condition" if "condition" in tests else tests[0])
+    require_known([test], tests, "test", "the tests that `tl.gene_sets` ran")
+    table, title = chosen_rows(table[table["test"] == test], contrast, index=index, niche=niche)
+    if table.empty:
+        return style.nothing_to_draw(ax, "No set was tested in these types")
+    top = table.head(n)
+    labels = [
+        f"{fill(f'{row.gene_set} ({row.n_genes} genes)', 55)}\n{fill(style.describe(row), 55)}"
+        for row in top.itertuples()
+    ]
+    per_row = 0.1 + 0.14 * max(label.count("\n") + 1 for label in labels)
+    ax = style.axes(ax, 4.4 + style.width_of(labels), 1.3 + per_row * max(len(top), 2))
+
+    y, called = np.arange(len(top)), top["qvalue"] <= fdr
+    colour = np.where(called, np.where(top["estimate"] > 0, style.UP, style.DOWN), "0.6").tolist()
+    ax.hlines(y, top["ci_low"], top["ci_high"], colour, linewidth=1.2)
+    ax.scatter(top["estimate"], y, s=24, c=colour, zorder=3)
+    ax.axvline(0, color="0.3", linewidth=1, zorder=1)
+    style.label_rows(ax, labels)
+    beside = ax.secondary_yaxis("right")
+    beside.set_ticks(y, [f"q = {qvalue:.2g}" for qvalue in top["qvalue"]], fontsize="small", color="0.3")
+    beside.tick_params(length=0)
+    ax.set_xlabel("Mean statistic, less that of other genes")
+    style.set_title(
+        ax, title, "flat response" * (test == "celltype"), "" if called.any() else f"no call at q ≤ {fdr:g}", letters=38
+    )
+    return ax

@@ -1,0 +1,67 @@
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from spide_scverse._data.blocks import read_sections
+from spide_scverse._data.current import one_niche
+from spide_scverse._data.table import Data, resolve_table
+from spide_scverse.pl import _style as style
+from spide_scverse.pl._rows import Names
+from spide_scverse.pl._tissue import Panels, pieces_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+SECTIONS = 6
+
+
+@style.plot
+def niche(
+    data: Data,
+    *,
+    niche: str,
+    sigma: float | None = None,
+    sections: Names = None,
+    ax: "Axes | None" = None,
+    table_key: str | None = None,
+    key: str = "spide",
+) -> "Axes":
+    """Plot the density of one niche type on the tissue.
+
+    Parameters
+    ----------
+    data
+        An AnnData or a SpatialData on which `tl.niches` has run.
+    niche
+        The niche type.
+    sigma
+        The bandwidth; by default the middle one.
+    sections
+        The sections to draw; by default the six with most cells.
+    ax
+        The Axes to draw on; by default, those of a new figure.
+    table_key
+        The table of a SpatialData that has several.
+    key
+        The name of the analysis.
+
+    Returns
+    -------
+    The Axes, with log1p of what `get.niches` returns.
+
+    Examples
+    --------
+    >>> ax = spide.pl.niche(adata, niche="Tumour", sigma=30)
+    """
+    adata = resolve_table(data, table_key)
+    info, position, sigma, values = one_niche(adata, key, niche, sigma)
+    pieces = pieces_of(position, read_sections(adata, info.library_key), sections)
+    if sections is None:
+        pieces = pieces.loc[pieces["cells"].map(len).nlargest(SECTIONS).index.sort_values()]
+    titles = pieces["section"].tolist() if info.library_key else [""] * len(pieces)
+    panels = Panels.of(ax, position, pieces["cells"].tolist(), titles)
+    top = max(values[np.concatenate(panels.cells)].max(), 1e-3)
+    drawn = panels.draw(np.isfinite(values), values, 1.5, cmap="viridis", vmin=0, vmax=top)
+    panels.colour_bar(drawn, "log(1 + density)")
+    style.set_title(panels.ax, f"{niche} niche, {style.bandwidth(sigma)}")
+    return panels.ax

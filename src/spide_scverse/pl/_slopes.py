@@ -1,0 +1,82 @@
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy.special import ndtri
+
+from spide_scverse import get
+from spide_scverse._data.table import Data, resolve_table
+from spide_scverse.pl import _style as style
+from spide_scverse.pl._arms import colour_by_arm
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+MAX_NAMED = 60
+
+
+@style.plot
+def slopes(
+    data: Data,
+    *,
+    gene: str,
+    index: str,
+    niche: str,
+    sigma: float | None = None,
+    layer: str | None = None,
+    ax: "Axes | None" = None,
+    table_key: str | None = None,
+    key: str = "spide",
+) -> "Axes":
+    """Plot each patient's own slope for one triplet, with its 95% interval.
+
+    Parameters
+    ----------
+    data
+        An AnnData or a SpatialData on which `tl.fit` has run, with the same cells and counts.
+    gene, index, niche
+        The triplet.
+    sigma
+        The bandwidth; by default, the one that `get.results` shows for the triplet.
+    layer
+        Where the counts are now, if they have moved since the fit.
+    ax
+        The Axes to draw on; by default, those of a new figure.
+    table_key
+        The table of a SpatialData that has several.
+    key
+        The name of the analysis.
+
+    Returns
+    -------
+    The Axes, with what `get.slopes` returns.
+
+    Examples
+    --------
+    >>> ax = spide.pl.slopes(adata, gene="gene_0", index="T cell", niche="Tumour")
+    """
+    adata = resolve_table(data, table_key)
+    units = get.slopes(adata, gene=gene, index=index, niche=niche, sigma=sigma, layer=layer, key=key)
+    units = units.dropna(subset="slope").sort_values("slope")
+    if units.empty:
+        return style.nothing_to_draw(ax, f"The {niche} niche does not vary around the {index} cells of any patient")
+    named = len(units) <= MAX_NAMED
+    ax = style.axes(ax, 5.6 + style.width_of(units["sample"].tolist()), 1.5 + 0.16 * min(len(units), MAX_NAMED))
+    units = colour_by_arm(ax, adata, key, units)
+    y, half_width = np.arange(len(units)), ndtri(0.975) * units["se"]
+    low, high = units["slope"] - half_width, units["slope"] + half_width
+    ax.hlines(y, low, high, units["colour"].tolist(), units["line"].tolist(), linewidth=1.2)
+    ax.scatter(units["slope"], y, s=20 if named else 6, c=units["colour"].tolist(), zorder=3)
+    ax.axvline(0, color="0.3", linewidth=1, zorder=1)
+    # A patient with a handful of cells would otherwise squeeze the others into a line.
+    reach = 5 * half_width.median() + units["slope"].abs().quantile(0.9)
+    left, right = ax.get_xlim()
+    ax.set(
+        xlim=(max(left, min(-reach, 1.05 * units["slope"].min())), min(right, max(reach, 1.05 * units["slope"].max())))
+    )
+    if named:
+        style.label_rows(ax, units["sample"].tolist())
+    else:
+        ax.set(yticks=[], ylim=(len(units), -1), ylabel=f"{len(units)} samples")
+    ax.set_xlabel("Slope on log(1 + niche density)")
+    style.set_title(ax, f"{gene} in {index} near {niche}, {style.bandwidth(units['sigma'].iloc[0])}", letters=45)
+    return ax

@@ -1,0 +1,97 @@
+"""What the plots share."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from itertools import cycle
+from textwrap import fill
+from typing import TYPE_CHECKING, Any, ParamSpec
+
+import pandas as pd
+from anndata import AnnData
+
+from spide_scverse._data.table import column, text
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# Okabe and Ito's colour-blind safe palette, without its yellow.
+PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+DOWN, UP = PALETTE[:2]
+MARKERS = "osD^vPX"
+SUSPECT = "leakage could explain"
+INCHES_PER_LETTER = 0.07
+Arguments = ParamSpec("Arguments")
+
+
+def plot(function: "Callable[Arguments, Axes]") -> "Callable[Arguments, Axes]":
+    """Draw with users' labels as plain text, whatever dollar signs they hold."""
+
+    @wraps(function)
+    def in_style(*args: Arguments.args, **kwargs: Arguments.kwargs) -> "Axes":
+        from matplotlib import rc_context
+
+        with rc_context({"text.parse_math": False, "text.usetex": False, "axes.grid": False, "legend.frameon": False}):
+            return function(*args, **kwargs)
+
+    return in_style
+
+
+def axes(ax: "Axes | None", width: float, height: float) -> "Axes":
+    from matplotlib import pyplot
+
+    if ax is None:
+        ax = pyplot.subplots(figsize=(width, height))[1]
+        ax.figure.set_layout_engine("constrained", w_pad=0.08, h_pad=0.08)  # type: ignore[union-attr]
+        ax.spines[["top", "right"]].set_visible(False)
+    for made_earlier in ax.findobj(pyplot.Text):
+        made_earlier.set_parse_math(False)
+    return ax
+
+
+def nothing_to_draw(ax: "Axes | None", message: str) -> "Axes":
+    ax = axes(ax, 4, 1.5)
+    ax.text(0.5, 0.5, fill(message, 45), transform=ax.transAxes, ha="center", va="center")
+    ax.set_axis_off()
+    return ax
+
+
+def width_of(labels: Sequence[str]) -> float:
+    """Roughly, in inches."""
+    return INCHES_PER_LETTER * max((len(line) for label in labels for line in str(label).splitlines()), default=0)
+
+
+def set_title(ax: "Axes", *lines: str, letters: int = 55) -> None:
+    ax.set_title("\n".join(fill(line, letters) for line in lines if line), fontsize="medium")
+
+
+def legend_beside(ax: "Axes", **arguments: Any) -> None:
+    ax.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", alignment="left", **arguments)
+
+
+def label_rows(ax: "Axes", labels: Sequence[str]) -> None:
+    """From the top down, with every other row shaded."""
+    for row in range(0, len(labels), 2):
+        ax.axhspan(row - 0.5, row + 0.5, color="0.95", linewidth=0, zorder=0)
+    ax.set_ylim(len(labels) - 0.5, -0.5)
+    ax.set_yticks(range(len(labels)), labels, fontsize="small")
+    ax.tick_params(axis="y", length=0)
+
+
+def colours(adata: AnnData, name: str | None, levels: Sequence[str]) -> dict[str, str]:
+    """Scanpy's colours for a column of `obs` where the object has them, and otherwise the palette."""
+    chosen = dict(zip(levels, cycle(PALETTE)))
+    if name in adata.obs.columns and f"{name}_colors" in adata.uns:
+        categories = pd.Categorical(column(adata, str(name), "colours")).categories
+        chosen |= {text(level): str(own) for level, own in zip(categories, adata.uns[f"{name}_colors"], strict=False)}
+    return chosen
+
+
+def describe(row: Any, between: str = " ") -> str:
+    """The types of a row of any result table."""
+    index, niche = getattr(row, "index_type", None), getattr(row, "niche_type", None)
+    return ("" if pd.isna(index) else f"in {index}") + ("" if pd.isna(niche) else f"{between}near {niche}")
+
+
+def bandwidth(sigma: float) -> str:
+    """With spaces at which no line breaks."""
+    return f"σ = {sigma:g} µm".replace(" ", "\N{NO-BREAK SPACE}")

@@ -1,0 +1,135 @@
+import os
+import subprocess
+import sys
+
+import anndata as ad
+import pytest
+import torch
+from distributed import Client, LocalCluster, WorkerPlugin
+from helpers import analyse, assert_same_results, simulate
+
+import spide_scverse as spide
+from spide_scverse._cells import evidence, slabs, solver
+from spide_scverse._cells.model import Block, Coefficients, Design, Leak, laid_out
+from spide_scverse._data.cohort import read_again
+from spide_scverse._data.counts import CountReader
+from spide_scverse._fit import blocks, plan
+from spide_scverse._fit.cohort import Resources
+from spide_scverse._fit.scheduler import Scheduler, Task
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with LocalCluster(processes=True, **options) as cluster, Client(cluster, set_as_default=False) as client:
+        yield client
+
+
+@pytest.fixture
+def several_blocks(monkeypatch):
+    monkeypatch.setattr(plan, "PILOT_GENES", 16)
+
+
+def test_workers_read_their_own_counts_from_zarr(adata, client, several_blocks, tmp_path, monkeypatch):
+    adata.write_zarr(tmp_path / "cohort.zarr")
+    expected, lazy = analyse(adata), adata.copy()
+    lazy.X = ad.experimental.read_lazy(tmp_path / "cohort.zarr").X
+    monkeypatch.setattr(CountReader, "read", lambda *_: pytest.fail("the counts were read here, not on a worker"))
+    assert_same_results(analyse(lazy, client=client, block_size=8), expected)
+
+
+def test_a_worker_that_dies_changes_nothing(adata, client, several_blocks, tmp_path):
+    marker = tmp_path / "died"
+
+    class DiesOnce(WorkerPlugin):
+        def transition(self, key, start, finish, **_):
+            if finish == "memory" and str(key).startswith("_work") and not marker.exists():
+                marker.touch()
+                os._exit(1)
+
+    client.register_plugin(DiesOnce())
+    found = analyse(adata.copy(), client=client, block_size=8)
+    assert marker.exists()
+    assert_same_results(found, analyse(adata))
+
+
+def test_gene_sets_and_nulls_run_on_a_cluster(clean, client):
+    tables = []
+    for where in (client, None):
+        adata = clean.copy()
+        spide.tl.gene_sets(adata, net={"a": adata.var_names[:12]}, client=where, progress=False)
+        spide.tl.calibrate(adata, n=1, rng=0, client=where, progress=False)
+        tables.append(
+            [*spide.get.results(adata, test="gene_sets")["stat"], *spide.get.calibration(adata)["null_lambda"]]
+        )
+    assert tables[0] == pytest.approx(tables[1], abs=1e-3)
+
+
+def test_blocks_shrink_when_the_device_runs_out_of_memory(adata, clean, monkeypatch):
+    sizes = []
+
+    def solve(block, *arguments, **keywords):
+        sizes.append(block.n_genes)
+        if block.n_genes > 12:
+            raise torch.OutOfMemoryError
+        return solver.solve(block, *arguments, **keywords)
+
+    monkeypatch.setattr(blocks, "solve", solve)
+    assert_same_results(analyse(adata), clean)
+    assert set(sizes) == {40, 20, 10}
+
+
+def test_the_users_reduced_precision_is_set_aside_and_restored(adata, monkeypatch):
+    seen = set()
+
+    def solve(*arguments, **keywords):
+        seen.add(torch.backends.cuda.matmul.fp32_precision)
+        return solver.solve(*arguments, **keywords)
+
+    monkeypatch.setattr(blocks, "solve", solve)
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    analyse(adata)
+    after, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "none"
+    assert seen == {"ieee"} and after == "tf32"
+
+
+def first_block(adata):
+    scheduler = Scheduler(*read_again(adata, "spide", None, 1), Resources())
+    return next(scheduler.map([Task(0, scheduler.plan.index[0].pilot, lambda *block: block)]))
+
+
+def test_passes_over_the_cells_never_wait_for_the_device(clean, monkeypatch):
+    """Tensors on the meta device hold no values, so any read by the host fails."""
+    monkeypatch.setitem(slabs.RUN_ELEMENTS, "meta", 2**14)
+    context, genes = first_block(clean)
+    cells, meta = context.cells, torch.device("meta")
+    design = Design.of(cells.columns(0), cells.stratum, cells.unit, meta)
+    leak = Leak(design.slabs.spread(cells.reach), torch.tensor(genes.profile, device=meta), torch.ones(8, device=meta))
+    block = Block(design, laid_out(genes.counts, design.slabs), leak)
+    at = Coefficients(*(torch.zeros(shape, dtype=torch.float64, device=meta) for shape in [(8, 40), (4, 40), 40]))
+    assert len(block.runs()) > 1 and solver._accumulate(block, at.working()).products.shape == (40, 4, 4)
+    tiles = evidence.Tiles.of(cells.tiles(0), cells.stratum, design)
+    assert evidence.unit_evidence(block, tiles, at, 3).information.shape == (40, 8, 3, 3)
+
+
+METHODS = [{}, {"method": "mixed", "random": "slope"}, {"method": "two_stage"}, {"method": "two_stage", "stage1": "nb"}]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_block_makes_every_tensor_on_its_own_device(adata, method):
+    context, genes = first_block(analyse(adata, **method))
+    with torch.device("meta"):
+        estimates, _ = blocks.estimate_genes(context, genes, blocks.estimate_leak_rates(context, genes))
+    assert estimates.converged.all()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("method", METHODS)
+def test_cuda_agrees_with_the_cpu(method):
+    adata = simulate(n_genes=300, leakage=0.1)
+    assert_same_results(analyse(adata.copy(), device="cuda", **method), analyse(adata, device="cpu", **method), 0.02)
+
+
+def test_importing_loads_neither_torch_nor_matplotlib():
+    script = "import sys, spide_scverse; print({'torch', 'matplotlib', 'sklearn', 'spatialdata'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
