@@ -19,11 +19,12 @@ import matplotlib
 import numpy as np
 import pandas as pd
 import psutil
+import zarr
 from shapes import SHAPES, cohort, seconds
 
 import spide_scverse as spide
 
-INPUTS = ("anndata", "spatialdata", "disk")
+INPUTS = ("anndata", "spatialdata", "disk", "lazy")
 DESIGN = {"sample_key": "patient", "condition": "condition", "progress": False}
 
 
@@ -67,12 +68,19 @@ class Peak(threading.Thread):
             self.gb = max(self.gb, process.memory_info().rss / 1e9)
 
 
+def on_disk(path):
+    store = zarr.open(path, mode="r")
+    return ad.AnnData(
+        ad.io.sparse_dataset(store["X"]), **{name: ad.io.read_elem(store[name]) for name in ("obs", "var", "obsm")}
+    )
+
+
 def measure(path, kind, sigma, core):
     import spatialdata as sd
     import torch  # noqa: F401 - so that loading it counts as neither a step's time nor its memory
 
     matplotlib.use("agg")
-    data = adata = ad.experimental.read_lazy(path) if kind == "disk" else ad.read_zarr(path)
+    data = adata = {"disk": on_disk, "lazy": ad.experimental.read_lazy}.get(kind, ad.read_zarr)(path)
     if kind == "spatialdata":
         data = sd.SpatialData(tables={"table": sd.models.TableModel.parse(adata)})
     peak, held, rows = Peak(), psutil.Process().memory_info().rss / 1e9, {}

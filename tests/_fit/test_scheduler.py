@@ -5,6 +5,7 @@ import sys
 import anndata as ad
 import pytest
 import torch
+import zarr
 from distributed import Client, LocalCluster, WorkerPlugin
 from helpers import analyse, assert_same_results, simulate
 
@@ -30,10 +31,13 @@ def several_blocks(monkeypatch):
     monkeypatch.setattr(plan, "PILOT_GENES", 16)
 
 
-def test_workers_read_their_own_counts_from_zarr(adata, client, several_blocks, tmp_path, monkeypatch):
+@pytest.mark.parametrize("opened", [ad.experimental.read_elem_lazy, ad.io.sparse_dataset])
+def test_workers_read_their_own_counts_from_zarr(adata, opened, client, several_blocks, tmp_path, monkeypatch):
     adata.write_zarr(tmp_path / "cohort.zarr")
-    expected, lazy = analyse(adata), adata.copy()
-    lazy.X = ad.experimental.read_lazy(tmp_path / "cohort.zarr").X
+    lazy = ad.AnnData(
+        opened(zarr.open(tmp_path / "cohort.zarr", mode="r")["X"]), adata.obs, adata.var, obsm=dict(adata.obsm)
+    )
+    expected = analyse(adata)
     monkeypatch.setattr(CountReader, "read", lambda *_: pytest.fail("the counts were read here, not on a worker"))
     assert_same_results(analyse(lazy, client=client, block_size=8), expected)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from spide_scverse._arrays import Array, per_group
-from spide_scverse._cells.model import Block, Coefficients, Design, unpack
+from spide_scverse._cells.model import Block, Coefficients, Design, by_gene, unpack
 from spide_scverse._cells.slabs import Slabs
 
 NUISANCE_RIDGE = 1.0
@@ -81,8 +81,8 @@ def unit_evidence(block: Block, tiles: Tiles, fit: Coefficients, n_niches: int) 
     has_counts = (block.stratum_totals() > 0)[:, None]
     information, score = _absorb_intercepts(design, information.mul_(has_counts), score.mul_(has_counts))
     information, score = _absorb_leading(information, score, design.n_slopes - n_niches)
-    shared = fit.slopes[-n_niches:].T[:, None, None]
-    return Evidence(information, score + (information * shared).sum(-1), variance.double())
+    weighted_slopes = score + (information * fit.slopes[-n_niches:]).sum(2)
+    return Evidence(by_gene(information), by_gene(weighted_slopes), variance.double())
 
 
 def working_values(block: Block, working: Coefficients) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -113,19 +113,19 @@ def _tile_variance(weight: Tensor, residual: Tensor, stratum_weight: Tensor) -> 
 
 
 def _absorb_intercepts(design: Design, packed: Tensor, score: Tensor) -> tuple[Tensor, Tensor]:
-    """From strata to units: information (genes, units, slopes, slopes) and score (genes, units, slopes)."""
+    """From strata to units: information (units, slopes, slopes, genes) and score (units, slopes, genes)."""
     n_columns = len(design.columns)
     left, right = design.upper[:, n_columns:]
     mean = packed[:, :n_columns] / (packed[:, :1] + 1e-3)
     within = design.per_unit(packed[:, n_columns:].addcmul_(mean[:, left], packed[:, right], value=-1))
     score = design.per_unit(score[:, 1:] - mean[:, 1:] * score[:, :1])
-    return unpack(within.permute(2, 0, 1)), score.permute(2, 0, 1)
+    return unpack(within), score
 
 
 def _absorb_leading(information: Tensor, score: Tensor, n_leading: int) -> tuple[Tensor, Tensor]:
     """Eliminate the unit's own slopes on depth and covariates, one column at a time."""
     for _ in range(n_leading):
-        ratio = information[..., 1:, 0] / (information[..., :1, 0] + NUISANCE_RIDGE)
-        score = score[..., 1:] - ratio * score[..., :1]
-        information = torch.addcmul(information[..., 1:, 1:], ratio[..., None], information[..., :1, 1:], value=-1)
+        ratio = information[:, 1:, 0] / (information[:, :1, 0] + NUISANCE_RIDGE)
+        score = score[:, 1:] - ratio * score[:, :1]
+        information = information[:, 1:, 1:].addcmul_(ratio[:, :, None], information[:, :1, 1:].clone(), value=-1)
     return information, score

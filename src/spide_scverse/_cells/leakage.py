@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from spide_scverse._cells.dispersion import Histogram
-from spide_scverse._cells.model import Block, Coefficients, Leak, unpack
+from spide_scverse._cells.model import Block, Coefficients, Leak, by_gene, unpack
 from spide_scverse._cells.solver import LEAK_RIDGE, Hessian, solve
 
 MAX_ROUNDS = 8
@@ -56,7 +56,7 @@ def _profile_score(block: Block, leak: Leak, at: Coefficients, n_cells: int) -> 
         design.slabs.add(direct, run, torch.stack(sums, 1))
 
     ridge = torch.full_like(at.slopes, LEAK_RIDGE)
-    hessian = Hessian.of(weights[:, 0] + 1e-3, weights[:, 1:], unpack(products.T), ridge)
+    hessian = Hessian.of(weights[:, 0] + 1e-3, weights[:, 1:], by_gene(unpack(products)), ridge)
 
     intercepts, slopes = hessian.solve(scores[:, 0], scores[:, 1:].sum(0))
     pending = (scores[:, 0] * intercepts + (scores[:, 1:] * slopes).sum(1)).sum(0)

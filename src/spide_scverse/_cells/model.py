@@ -123,12 +123,17 @@ class Block:
 
 
 def unpack(packed: Tensor) -> Tensor:
-    """Symmetric matrices (..., n, n) from their upper triangles (..., pairs)."""
-    n = math.isqrt(2 * packed.shape[-1])
+    """Symmetric matrices (..., n, n, genes) from their upper triangles (..., pairs, genes)."""
+    n = math.isqrt(2 * packed.shape[-2])
     left, right = torch.triu_indices(n, n, device=packed.device)
     pair = left.new_empty((n, n))
     pair[left, right] = pair[right, left] = torch.arange(len(left), device=left.device)
-    return packed.contiguous().index_select(-1, pair.flatten()).unflatten(-1, (n, n))
+    return packed.index_select(-2, pair.flatten()).unflatten(-2, (n, n))
+
+
+def by_gene(values: Tensor) -> Tensor:
+    """With the genes' axis moved from last to first."""
+    return values.movedim(-1, 0).contiguous()
 
 
 def laid_out(counts: Array, slabs: Slabs) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from spide_scverse._cells.dispersion import MAX_DISPERSION, MIN_DISPERSION, Histogram, dispersion_step
-from spide_scverse._cells.model import Block, Coefficients, unpack
+from spide_scverse._cells.model import Block, Coefficients, by_gene, unpack
 
 # Enough to keep the optimum finite where a stratum has no counts or a column separates them, too little to move it.
 PSEUDO_COUNT = 1e-4
@@ -33,8 +33,8 @@ class Hessian:
 
     @classmethod
     def of(cls, total: Tensor, cross: Tensor, slopes: Tensor, ridge: Tensor) -> Self:
-        by_gene = cross.permute(2, 1, 0).contiguous()
-        schur = slopes - (by_gene / total.T[:, None]) @ by_gene.mT
+        of_gene = cross.permute(2, 1, 0).contiguous()
+        schur = slopes - (of_gene / total.T[:, None]) @ of_gene.mT
         # The second term covers float32 rounding between collinear columns.
         schur.diagonal(0, 1, 2).add_(ridge.T + 1e-6 * slopes.diagonal(0, 1, 2))
         return cls(total, cross, schur)
@@ -209,4 +209,4 @@ def _accumulate(block: Block, working: Coefficients) -> Sums:
         design.project(scores, run, residual)
         design.project(weights, run, observed)
         products += design.products(run, n_columns).flatten(1) @ observed.flatten(0, 1)
-    return Sums(scores, weights, unpack(products.T), dispersion_sums)
+    return Sums(scores, weights, by_gene(unpack(products)), dispersion_sums)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from spide_scverse._cells.evidence import working_values
-from spide_scverse._cells.model import Block, Coefficients, unpack
+from spide_scverse._cells.model import Block, Coefficients, by_gene, unpack
 
 MAX_RMS_STEP = 1.5
 MAX_START_BELOW_MEAN = 3.0
@@ -31,8 +31,8 @@ class UnitFit:
         working = Coefficients(by_unit[:, 0], by_unit[:, 1:], dispersion).working()
         weights, residuals, packed, score = working_values(block, working)
         scale = working_dispersion(block, residuals.square_().div_(weights))
-        information = unpack((packed / scale).permute(2, 0, 1))
-        weighted_slopes = (score / scale).permute(2, 0, 1) + (information * coefficients[:, :, None]).sum(-1)
+        information = by_gene(unpack(packed / scale))
+        weighted_slopes = by_gene(score / scale) + (information * coefficients[:, :, None]).sum(-1)
         return cls(
             coefficients, dispersion, information, weighted_slopes, scale, torch.zeros_like(scale, dtype=torch.bool)
         )
@@ -89,5 +89,5 @@ def linear_units(block: Block, values: Tensor) -> UnitFit:
         design.project(score, run, values[run])
     means = (score[:, 0] / packed[:, :1]).float()[design.slabs.group, None]
     scale = working_dispersion(block, (values - means).square_())
-    information, score = unpack(packed) / scale[:, None, None, None], (score / scale).permute(2, 0, 1)
+    information, score = by_gene(unpack(packed[..., None] / scale)), by_gene(score / scale)
     return UnitFit(torch.zeros_like(score), torch.zeros_like(scale), information, score, scale, scale.isfinite())

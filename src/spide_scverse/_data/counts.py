@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from spide_scverse._arrays import Array, chunks
 from spide_scverse._threads import in_threads
 
 CHUNK_ELEMENTS = 2**21
+LAZY_ELEMENTS = 2**23
 MIN_CHUNK_GENES = 16
 Result = TypeVar("Result")
 CONTROL_PROBE = re.compile(
@@ -43,6 +44,10 @@ class CountReader:
 
     @property
     def is_lazy(self) -> bool:
+        return self._is_dask or getattr(self.matrix, "backend", None) == "zarr"
+
+    @property
+    def _is_dask(self) -> bool:
         return hasattr(self.matrix, "compute")
 
     def map(self, function: Callable[[slice, slice, sparse.csr_array], Result]) -> Iterator[Result]:
@@ -81,18 +86,22 @@ class CountReader:
         """Cut along the axis that is cheap to cut."""
         n_cells, n_genes = self.shape
         cells, genes = slice(0, n_cells), slice(0, n_genes)
-        if self.is_lazy:
-            rows, columns = (
-                [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))] for sizes in self.matrix.chunks
-            )
-            return [(cells, part) for part in columns] if len(rows) == 1 else [(part, genes) for part in rows]
+        if self._is_dask:
+            rows, columns = (np.cumsum([0, *sizes]) for sizes in self.matrix.chunks)
+            if len(rows) == 2:
+                return [(cells, slice(*ends)) for ends in pairwise(columns.tolist())]
+            # Dask costs milliseconds a call, so its chunks are taken several at a time.
+            step = max(LAZY_ELEMENTS // (n_genes * rows[1]), 1)
+            return [(slice(*ends), genes) for ends in pairwise([*rows[:-1:step].tolist(), n_cells])]
         if getattr(self.matrix, "format", None) == "csc":
             return [(cells, part) for part in chunks(n_genes, max(CHUNK_ELEMENTS // n_cells, MIN_CHUNK_GENES))]
-        return [(part, genes) for part in chunks(n_cells, CHUNK_ELEMENTS // n_genes)]
+        return [
+            (part, genes) for part in chunks(n_cells, (LAZY_ELEMENTS if self.is_lazy else CHUNK_ELEMENTS) // n_genes)
+        ]
 
     def _piece(self, cells: slice, genes: slice) -> Any:
         matrix = self.matrix
-        if self.is_lazy:
+        if self._is_dask:
             return matrix[cells, genes].compute(scheduler="sync")
         if getattr(matrix, "format", None) == "csc":
             return matrix[:, genes]

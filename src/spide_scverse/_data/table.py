@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 Data: TypeAlias = Union[AnnData, "SpatialData"]
 # What `astype(str)` and zarr leave of a missing value.
 MISSING_TEXT = ("", "nan", "<NA>")
+FLOATS = (float, np.floating)
 
 
 def resolve_table(data: Data, table_key: str | None) -> AnnData:
@@ -40,7 +41,7 @@ def column(adata: AnnData, name: str, argument: str) -> pd.Series:
 
 def text(label: Any) -> str:
     """A label as text, the same whether a missing value has turned its integers into floats or not."""
-    return str(int(label)) if isinstance(label, float | np.floating) and float(label).is_integer() else str(label)
+    return str(int(label)) if isinstance(label, FLOATS) and float(label).is_integer() else str(label)
 
 
 def texts(labels: Any) -> list[str] | None:

@@ -15,7 +15,7 @@ from spide_scverse._cells.model import Block, Design, Leak, laid_out
 from spide_scverse._cells.solver import head_start, solve
 from spide_scverse._fit.context import Context, Genes, Shared
 from spide_scverse._fit.methods import ESTIMATORS, CellFit, contrasts
-from spide_scverse._stats.across import mean_slopes
+from spide_scverse._stats.across import across_patients, mean_slopes
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,8 @@ def patient_errors(context: Context, genes: Genes, shared: Shared, wanted: list[
     """Each patient's part in the error of some contrasts (genes, contrasts, bandwidths, niches, patients)."""
     errors, n_niches = [], len(context.cells.niches[0].sd)
     for fit in fit_cells(context, genes, shared):
-        results = contrasts(context, replace(fit, designs=[fit.designs[number] for number in wanted]), fit.weighted())
+        weighted = fit.weighted()
+        results = [across_patients(weighted, fit.designs[number], with_df=False) for number in wanted]
         errors.append(_to_numpy(torch.stack([result.errors[:, -n_niches:] for result in results], 1)))
     return np.stack(errors, 2)
 

@@ -32,7 +32,7 @@ def run_composition(cohort: Cohort, plan: Plan, settings: Settings, resources: R
         variances = np.zeros((len(niches), 1 + len(cohort.niches)))
         results.append(IndexResult(replace(shared, variances=variances), [genes], [estimates]))
         spreads.append(_spread(cells, np.stack(niches), np.stack(sd)))
-    fit = assemble(cohort, plan, settings, results)
+    fit = assemble(cohort, plan, settings, results, resources)
     between = {name: np.stack([spread[name] for spread in spreads]) for name in spreads[0]}
     shift = fit.index.niche_shift * (fit.index.niche_sd / between["niche_sd"].clip(MIN_NICHE_SD))[:, None]
     return centred(replace(fit, index=replace(fit.index, niche_shift=shift, **between)))

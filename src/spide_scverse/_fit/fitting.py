@@ -36,7 +36,7 @@ def run(cohort: Cohort, plan: Plan, settings: Settings, resources: Resources) ->
         for task, (estimates, _) in zip(blocks, scheduler.map(blocks, bar), strict=True):
             results[task.index].genes.append(task.genes)
             results[task.index].estimates.append(estimates)
-    return centred(assemble(cohort, plan, settings, results))
+    return centred(assemble(cohort, plan, settings, results, resources))
 
 
 def _pilot(leak_genes: Array, pilot: Array, context: Context, genes: Genes) -> tuple[Estimates, Shared]:

@@ -1,19 +1,21 @@
 """Put the blocks together into the record of a fit, and find each pair's typical gene."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from spide_scverse._arrays import Array, join, members, membership
 from spide_scverse._fit.blocks import Estimates
-from spide_scverse._fit.cohort import Cohort, Settings
+from spide_scverse._fit.cohort import Cohort, Resources, Settings
 from spide_scverse._fit.context import Shared
 from spide_scverse._fit.flat import IndexResponses, celltype_responses, overall_responses
 from spide_scverse._fit.index_cells import IndexCells
 from spide_scverse._fit.levels import Levels
 from spide_scverse._fit.plan import IndexPlan, Plan
 from spide_scverse._fit.record import Fit, GeneFits, IndexFits, Status
+from spide_scverse._fit.workers import threads
 from spide_scverse._stats.centring import typical
 from spide_scverse._stats.markers import marker_trend
 from spide_scverse._stats.study import Study, condition_regression
@@ -28,19 +30,11 @@ class IndexResult:
     estimates: list[Estimates]
 
 
-def assemble(cohort: Cohort, plan: Plan, settings: Settings, results: list[IndexResult]) -> Fit:
+def assemble(cohort: Cohort, plan: Plan, settings: Settings, results: list[IndexResult], resources: Resources) -> Fit:
     """The record, with nothing centred but the flat responses."""
-    gene_fits, index_fits, flat = [], [], []
-    for number, (index, result) in enumerate(zip(plan.index, results, strict=True)):
-        genes = np.concatenate(result.genes)
-        estimates = {name: values[np.argsort(genes)] for name, values in vars(join(result.estimates)).items()}
-        genes, mixed = np.sort(genes), estimates.pop("flat")[:, 1:, (len(settings.sigmas) - 1) // 2]
-        levels = Levels.of(cohort, plan, index, result.shared.leak_rate, genes)
-        gene_fits.append(_gene_fits(number, index, genes, estimates))
-        index_fits.append(_index_fit(cohort, index.cells, result.shared))
-        if settings.method != "mixed":
-            index_fits[-1].variances[:, 0], mixed = levels.variance, None
-        flat.append(IndexResponses.of(cohort, index, genes, levels, settings.method, mixed))
+    with threads(resources) as workers:
+        parts = workers.map(partial(_index_type, cohort, plan, settings), range(len(results)), results)
+        gene_fits, index_fits, flat = zip(*parts, strict=True)
     return Fit(
         method=settings.method,
         gene_names=cohort.genes,
@@ -63,6 +57,20 @@ def assemble(cohort: Cohort, plan: Plan, settings: Settings, results: list[Index
         marker_trend=np.empty(0),
         leakage=settings.leakage and not cohort.is_normalised,
     )
+
+
+def _index_type(
+    cohort: Cohort, plan: Plan, settings: Settings, number: int, result: IndexResult
+) -> tuple[GeneFits, IndexFits, IndexResponses]:
+    index, genes = plan.index[number], np.concatenate(result.genes)
+    estimates = {name: values[np.argsort(genes)] for name, values in vars(join(result.estimates)).items()}
+    genes, mixed = np.sort(genes), estimates.pop("flat")[:, 1:, (len(settings.sigmas) - 1) // 2]
+    levels = Levels.of(cohort, plan, index, result.shared.leak_rate, genes)
+    index_fit = _index_fit(cohort, index.cells, result.shared)
+    if settings.method != "mixed":
+        index_fit.variances[:, 0], mixed = levels.variance, None
+    flat = IndexResponses.of(cohort, index, genes, levels, settings.method, mixed)
+    return _gene_fits(number, index, genes, estimates), index_fit, flat
 
 
 def _contrasts(study: Study) -> pd.DataFrame:

@@ -1,7 +1,7 @@
 """Test sets of genes. Each patient's part in each estimate is recomputed from the counts, an index type at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 
@@ -26,6 +26,8 @@ from spide_scverse._stats.markers import MIN_RATIO
 from spide_scverse._stats.sets import compare_sets
 
 TESTS = ["pooled", "condition", "celltype"]
+# Only the errors are recomputed, and the evidence takes a step of its own, so the fit need not go as far.
+TOLERANCE = 10
 
 
 @dataclass(frozen=True)
@@ -76,10 +78,8 @@ def gene_set_table(analysis: Analysis, fit: Fit, sets: GeneSets, tests: list[str
 def _niche_tests(
     analysis: Analysis, fit: Fit, sets: GeneSets, index_types: list[int], contrasts: list[int]
 ) -> Iterator[pd.DataFrame]:
-    scheduler, rows = (
-        Scheduler(analysis.cohort, analysis.plan, analysis.settings, analysis.resources),
-        members(fit.genes.index),
-    )
+    settings = replace(analysis.settings, tol=TOLERANCE)
+    scheduler, rows = Scheduler(analysis.cohort, analysis.plan, settings, analysis.resources), members(fit.genes.index)
     genes, tasks = [analysis.positions(fit)[fit.genes.gene[own]] for own in rows], []
     for index in index_types if contrasts else ():
         shared = Shared(fit.index.leak_rate[index, analysis.plan.index[index].cells.units], fit.index.variances[index])
@@ -94,7 +94,7 @@ def _niche_tests(
             errors = np.concatenate([result for _, result in results])[genes[index].argsort().argsort()]
             own, in_type = rows[index], sets.members[:, fit.genes.gene[rows[index]]]
             for number, contrast in enumerate(contrasts):
-                for niche in np.flatnonzero(fit.niche_reported):
+                for niche in np.setdiff1d(np.flatnonzero(fit.niche_reported), fit.index.own_niche[index]):
                     at = own, slice(None), niche
                     scaled = errors[:, number, :, niche] / sd[contrast][at][..., None]
                     found = _compare(

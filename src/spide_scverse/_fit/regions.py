@@ -13,7 +13,7 @@ from spide_scverse._arrays import Array, chunks, group_codes, group_means, membe
 from spide_scverse._cells.clusters import spatial_clusters
 from spide_scverse._cells.dispersion import Histogram
 from spide_scverse._cells.evidence import working_values
-from spide_scverse._cells.model import Block, Design, laid_out, unpack
+from spide_scverse._cells.model import Block, Design, by_gene, laid_out, unpack
 from spide_scverse._cells.solver import Solution, solve
 from spide_scverse._cells.spatial_glmm import Field, fit_field
 from spide_scverse._stats.across import Contrasts, UnitDesign, Weighted, across_patients
@@ -153,8 +153,8 @@ def _fit(
     at = replace(fit, intercepts=fit.intercepts[per_group(part, section)], slopes=slopes)
     packed, score = working_values(block(columns, part), at.working())[2:]
     kept = [0, *range(2, score.shape[1])]
-    information = unpack(packed.permute(2, 0, 1))[:, :, kept][..., kept]
-    return solution, _across_clusters(comparison, information, score.permute(2, 0, 1)[..., kept], bias_reduced)
+    information = by_gene(unpack(packed)[:, kept][:, :, kept])
+    return solution, _across_clusters(comparison, information, by_gene(score[:, kept]), bias_reduced)
 
 
 def _across_clusters(

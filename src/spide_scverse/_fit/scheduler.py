@@ -17,7 +17,7 @@ from spide_scverse._fit.context import Context, Genes
 from spide_scverse._fit.plan import IndexPlan, Plan
 from spide_scverse._fit.workers import block_size, shrinking_blocks, threads
 
-BYTES_PER_READ = 2**28
+BYTES_PER_READ = 2**29
 BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 Result = TypeVar("Result")
 

@@ -31,10 +31,11 @@ def level_tables(fit: Fit, tests: list[ContrastTest]) -> dict[str, pd.DataFrame]
 
 
 def by_pvalue(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    table = pd.concat([table for table in tables if len(table)] or tables[:1])
+    filled = [table for table in tables if len(table)] or tables[:1]
+    table = pd.concat(filled) if len(filled) > 1 else filled[0]
     mixed_labels = [name for name in tables[0].select_dtypes("category") if table[name].dtype != "category"]
-    table = table.take(np.argsort(table["pvalue"].to_numpy(), kind="stable")).reset_index(drop=True)
-    return table.assign(**{str(name): table[name].astype("category") for name in mixed_labels})
+    table = table.astype(dict.fromkeys(mixed_labels, "category")) if mixed_labels else table
+    return table.sort_values("pvalue", kind="stable", ignore_index=True)
 
 
 def inflation_table(fit: Fit, tests: list[ContrastTest], min_samples: int) -> pd.DataFrame:

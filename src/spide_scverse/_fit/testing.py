@@ -1,12 +1,14 @@
 """From the record of a fit to p-values and q-values. No counts are read."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from spide_scverse._arrays import Array, members
 from spide_scverse._fit.cohort import Options
 from spide_scverse._fit.record import Fit, Status
+from spide_scverse._fit.workers import threads
 from spide_scverse._stats.centring import centre_variance
 from spide_scverse._stats.combining import brown, cauchy, inflation, signed_statistic, squared_correlations
 from spide_scverse._stats.fdr import benjamini_hochberg, hierarchical
@@ -56,7 +58,9 @@ class ContrastTest:
 def run_tests(fit: Fit, bandwidths: list[int], options: Options) -> list[ContrastTest]:
     """Every contrast, the pooled one first."""
     enough = tested_index_types(fit, options)
-    tests = [[_at_bandwidth(fit, contrast, b, enough) for b in bandwidths] for contrast in range(len(fit.contrasts))]
+    with threads() as workers:
+        pending = [workers.map(partial(_at_bandwidth, fit, enough, c), bandwidths) for c in range(len(fit.contrasts))]
+        tests = [list(one) for one in pending]
     pvalues = [cauchy(np.stack([one.pvalue for one in test], -1)) for test in tests]
     weights = [np.ones_like(pvalue) for pvalue in pvalues]
     if options.weighted and options.procedure == "bh" and len(tests) > 1:
@@ -113,7 +117,7 @@ def _direction(tests: list[BandwidthTest]) -> Array:
     return np.nansum([np.sign(test.estimate) / test.pvalue for test in tests], 0)
 
 
-def _at_bandwidth(fit: Fit, contrast: int, bandwidth: int, index_tested: Array) -> BandwidthTest:
+def _at_bandwidth(fit: Fit, index_tested: Array, contrast: int, bandwidth: int) -> BandwidthTest:
     genes = fit.genes
     tested = (fit.status(contrast, bandwidth) == Status.TESTED) & index_tested[genes.index, None]
     row, niche = np.nonzero(tested)

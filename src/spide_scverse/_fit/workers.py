@@ -29,13 +29,14 @@ def block_size(elements_per_gene: int, device: torch.device) -> int:
 
 
 @contextmanager
-def threads(resources: Resources) -> Iterator[Executor]:
+def threads(resources: Resources | None = None) -> Iterator[Executor]:
     """Threads that take a block each, which beats sharing one block's small operations between them.
 
     On a GPU, one prepares its block while the other's runs. Products keep full precision: TF32 spoils Hessians.
     """
     backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     n_threads, precisions = torch.get_num_threads(), [backend.fp32_precision for backend in backends]
+    resources = resources or Resources(n_jobs=n_threads)
     n_jobs = resources.n_jobs if resources.device == "cpu" else min(resources.n_jobs, CUDA_THREADS)
     workers = ThreadPoolExecutor(n_jobs, initializer=torch.set_num_threads, initargs=(1,))
     for backend in backends:

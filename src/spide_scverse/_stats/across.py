@@ -7,6 +7,7 @@ from torch import Tensor
 
 from spide_scverse._arrays import chunks, join
 
+SWEEP_ELEMENTS = {"cpu": 2**17, "cuda": 2**26}
 CHUNK_ELEMENTS = {"cpu": 2**19, "cuda": 2**26}
 
 
@@ -55,11 +56,21 @@ class LeastSquares:
 
 
 def weigh(information: Tensor, weighted_slopes: Tensor, slope_variance: Tensor) -> Weighted:
-    """Add a variance per niche to each unit's sampling variance, without inverting its information."""
-    widened = information * slope_variance
-    widened.diagonal(0, -2, -1).add_(1)
-    both = torch.linalg.solve_ex(widened, torch.cat([information, weighted_slopes[..., None]], -1))[0]
-    return Weighted(both[..., :-1].contiguous(), both[..., -1].contiguous())
+    """Add a variance per niche to each unit's sampling variance, without inverting its information.
+
+    Each niche is a rank-one update. With the matrices' own axes first, those are far quicker than many small solves.
+    """
+    weighted = Weighted(torch.empty_like(information.contiguous()), torch.empty_like(weighted_slopes.contiguous()))
+    varying = slope_variance.nonzero()[:, 0].tolist()
+    for genes in chunks(len(information), SWEEP_ELEMENTS[information.device.type] // information.shape[1:].numel()):
+        both = torch.cat([information[genes], weighted_slopes[genes, ..., None]], -1).permute(2, 3, 0, 1).contiguous()
+        for k in varying:
+            both.addcmul_((both[:, k] / (both[k, k] + 1 / slope_variance[k]))[:, None], both[k].clone(), value=-1)
+        weighted.precision[genes], weighted.slopes[genes] = (
+            both[:, :-1].permute(2, 3, 0, 1),
+            both[:, -1].permute(1, 2, 0),
+        )
+    return weighted
 
 
 def mean_slopes(weighted: Weighted) -> Tensor:
@@ -67,9 +78,10 @@ def mean_slopes(weighted: Weighted) -> Tensor:
     return (_pseudo_inverse(weighted.precision.sum(1))[0] @ weighted.slopes.sum(1)[..., None])[..., 0]
 
 
-def across_patients(weighted: Weighted, design: UnitDesign) -> Contrasts:
+def across_patients(weighted: Weighted, design: UnitDesign, with_df: bool = True) -> Contrasts:
     """Estimate the tested coefficients, with patients as the independent clusters."""
-    return join([_sandwich(weighted[genes], design) for genes in gene_chunks(weighted.precision, design)], torch.cat)
+    parts = gene_chunks(weighted.precision, design)
+    return join([_sandwich(weighted[genes], design, with_df) for genes in parts], torch.cat)
 
 
 def least_squares(weighted: Weighted, design: UnitDesign) -> LeastSquares:
@@ -108,7 +120,7 @@ def _within_patients(weighted: Weighted, design: UnitDesign) -> Tensor:
     )
 
 
-def _sandwich(weighted: Weighted, design: UnitDesign) -> Contrasts:
+def _sandwich(weighted: Weighted, design: UnitDesign, with_df: bool) -> Contrasts:
     fit = least_squares(weighted, design)
     n_genes, n_units, n_niches = weighted.slopes.shape
     influence = (fit.matrix.flatten(-3, -2) @ fit.inverse[..., design.tested]).reshape(n_genes, n_units, n_niches, -1)
@@ -124,14 +136,16 @@ def _sandwich(weighted: Weighted, design: UnitDesign) -> Contrasts:
     fitted = (projected * overlap).sum(-1)
     alone = variance - fitted <= 1e-5 * variance
     inflation = torch.where(alone, 0, variance / (variance - fitted))
-    projected *= inflation[..., None]
-    gram = projected @ overlap.mT if overlap.shape[-2] < overlap.shape[-1] else projected.mT @ overlap
-    between = (gram * gram.mT).sum((-2, -1)) - (inflation * fitted).square().sum(-1)
+    errors = error * inflation.sqrt() if design.bias_reduced else error
     model = variance.sum(-1)
-    df = model.square() / (variance.square().sum(-1) + between.clamp_min(0))
+    df = torch.full_like(model, torch.nan)
+    if with_df:
+        projected *= inflation[..., None]
+        gram = projected @ overlap.mT if overlap.shape[-2] < overlap.shape[-1] else projected.mT @ overlap
+        between = (gram * gram.mT).sum((-2, -1)) - (inflation * fitted).square().sum(-1)
+        df = model.square() / (variance.square().sum(-1) + between.clamp_min(0))
     # A patient who alone determines a coefficient leaves no residual to show how far off they are.
     df = torch.where((variance * alone).sum(-1) > 0.01 * model, 0, df)
-    errors = error * inflation.sqrt() if design.bias_reduced else error
     values = fit.coefficients[:, design.tested], model, errors.square().sum(-1), df
     estimate, model, sandwich, df = (torch.where(fit.estimable[:, design.tested], v, torch.nan) for v in values)
     return Contrasts(estimate, model, sandwich, df, errors)

@@ -1,3 +1,5 @@
+from functools import partial
+
 from spide_scverse._data import store
 from spide_scverse._data.checks.arguments import check_choices, check_whole
 from spide_scverse._data.current import current_fit
@@ -52,6 +54,7 @@ def test(
     from spide_scverse._fit.flat_tables import celltype_table, overall_table
     from spide_scverse._fit.tables import inflation_table, level_tables, of_test
     from spide_scverse._fit.testing import run_tests
+    from spide_scverse._fit.workers import threads
 
     adata = resolve_table(data, table_key)
     store.check_writable(adata, key)
@@ -61,9 +64,10 @@ def test(
     fit = store.read_fit(adata, key)
     options = Options(min_samples or settings.min_samples, bool(weighted), combine, procedure)
     results, tests = store.Results(options, {}, {}, {}), run_tests(fit, list(range(len(fit.sigmas))), options)
-    for name in fit.contrasts["test"].unique():
-        results.tables[name] = level_tables(fit, of_test(fit, tests, name))
-        results.inflation[name] = inflation_table(fit, of_test(fit, tests, name), options.min_samples)
+    by_name = {name: of_test(fit, tests, name) for name in fit.contrasts["test"].unique()}
+    with threads() as workers:
+        results.tables.update(zip(by_name, workers.map(partial(level_tables, fit), by_name.values()), strict=True))
+    results.inflation.update({name: inflation_table(fit, own, options.min_samples) for name, own in by_name.items()})
     if settings.condition is not None:
         results.flat.update(celltype=celltype_table(fit, options), overall=overall_table(fit))
     store.write_results(adata, key, results)
