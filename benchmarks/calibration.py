@@ -156,7 +156,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=8)
     parser.add_argument("--data", type=Path)
     args = parser.parse_args()
-    warnings.filterwarnings("ignore", "These sections touch|These patients have only")
+    warnings.filterwarnings("ignore", "These sections touch|Separate islands|These patients have only")
     for name in args.parts or PARTS:
         print(name, pd.DataFrame(PARTS[name](args)).round(3).to_string(index=False), "", sep="\n", flush=True)
 

@@ -31,9 +31,9 @@ class Histogram:
         n_cells, n_genes = counts.shape
         table, large = np.zeros(SMALL_COUNTS * n_genes, int), [np.empty(0, int)]
         for cells in chunks(n_cells, TALLY_ELEMENTS // n_genes):
-            key = counts[cells].astype(np.intp)
+            key = counts[cells].astype(np.min_scalar_type(len(table) - 1) if counts.dtype == np.uint8 else np.intp)
             key *= n_genes
-            key += np.arange(n_genes)
+            key += np.arange(n_genes, dtype=key.dtype)
             if counts.dtype != np.uint8:
                 large.append(key[key >= len(table)])
                 key[key >= len(table)] = 0

@@ -88,7 +88,7 @@ def unit_evidence(block: Block, tiles: Tiles, fit: Coefficients, n_niches: int) 
 def working_values(block: Block, working: Coefficients) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each cell's weight and residual, and each stratum's packed information and score for independent cells."""
     design = block.design
-    weights, residuals = (design.columns.new_empty(block.counts.shape) for _ in range(2))
+    weights, residuals = torch.empty_like(block.counts), torch.empty_like(block.counts)
     information = design.slabs.totals(design.upper.shape[1], block.n_genes)
     score = design.slabs.totals(len(design.columns), block.n_genes)
     for run in block.runs():

@@ -7,18 +7,17 @@ from torch import Tensor
 
 from spide_scverse._cells.dispersion import Histogram
 from spide_scverse._cells.model import Block, Coefficients, Leak, by_gene, unpack
-from spide_scverse._cells.solver import LEAK_RIDGE, Hessian, solve
+from spide_scverse._cells.solver import LEAK_RIDGE, Hessian, head_start, solve
 
 MAX_ROUNDS = 8
-FIRST_PASSES = 2
 SETTLED = 0.005
 # A gene that Newton's method has left this far from its optimum, in twice the log-likelihood, is failing.
 MAX_PENDING_GAIN_PER_CELL = 0.5
 
 
-def leak_rates(block: Block, leak: Leak, histogram: Histogram) -> Tensor:
+def leak_rates(block: Block, leak: Leak, histogram: Histogram, n_niches: int) -> Tensor:
     """Alternate Newton steps for the genes with scoring steps for the rates, shrunk to their common value."""
-    fit = solve(block, histogram, FIRST_PASSES, 0).coefficients
+    fit = solve(block, histogram, 1, 0, head_start(block, histogram, n_niches)).coefficients
     for _ in range(MAX_ROUNDS):
         score, information, taken_up = _profile_score(replace(block, leak=leak), leak, fit, histogram.n_cells)
         rate = _shrink(leak.rate + torch.linalg.solve(information, score), 1 / information.diagonal()).clamp(0, 1)

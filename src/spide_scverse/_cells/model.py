@@ -99,8 +99,7 @@ class Block:
 
     def stratum_totals(self) -> Tensor:
         totals = self.design.slabs.totals(self.n_genes)
-        for run in self.runs():
-            self.design.slabs.add(totals, run, self.counts[run].float().sum(1))
+        self.design.slabs.add(totals, slice(None), self.counts.sum(1))
         return totals
 
     def take(self, genes: Tensor) -> Self:
@@ -111,11 +110,11 @@ class Block:
     def means(self, run: slice, working: Coefficients) -> tuple[Tensor, Tensor]:
         """The cells' own means, and those with the leaked counts: the same tensor where nothing leaks."""
         design, stratum = self.design, self.design.slabs.group[run]
-        if working.slopes.ndim == 2:
-            own = (design.columns[1:, run].flatten(1).T @ working.slopes).view(len(stratum), -1, self.n_genes)
-        else:
-            own = torch.bmm(design.columns[1:, run].permute(1, 2, 0), working.slopes[stratum])
-        own.add_(working.intercepts[stratum, None]).clamp_(-LOG2_MEAN_LIMIT, LOG2_MEAN_LIMIT).exp2_()
+        slopes = working.slopes[stratum] if working.slopes.ndim == 3 else working.slopes.expand(len(stratum), -1, -1)
+        own = torch.bmm(
+            design.columns[:, run].permute(1, 2, 0), torch.cat([working.intercepts[stratum, None], slopes], 1)
+        )
+        own.clamp_(-LOG2_MEAN_LIMIT, LOG2_MEAN_LIMIT).exp2_()
         if self.leak is None:
             return own, own
         unit = design.unit[stratum]
@@ -137,8 +136,7 @@ def by_gene(values: Tensor) -> Tensor:
 
 
 def laid_out(counts: Array, slabs: Slabs) -> Tensor:
-    """Counts (cells, genes) as (slabs, length, genes), in their own narrow type where torch has arithmetic for it."""
+    """Counts (cells, genes) as float32 (slabs, length, genes)."""
     padded = counts.take(slabs.item.ravel(), 0, mode="clip")
     padded[slabs.item.ravel() == len(counts)] = 0
-    padded = padded if padded.dtype == np.uint8 else padded.astype(np.float32, copy=False)
-    return torch.as_tensor(padded, device=slabs.group.device).view(*slabs.item.shape, -1)
+    return torch.as_tensor(padded, device=slabs.group.device).float().view(*slabs.item.shape, -1)

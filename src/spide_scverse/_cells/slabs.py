@@ -11,7 +11,7 @@ from spide_scverse._arrays import Array, chunks
 
 # Elements in one run of slabs: a few such arrays fit a CPU's cache, or keep a GPU busy.
 RUN_ELEMENTS = {"cpu": 2**18, "cuda": 2**25}
-SLAB_OVERHEAD_ITEMS = 4
+SLAB_OVERHEAD_ITEMS = 10
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Slabs:
     @classmethod
     def of(cls, groups: Array, device: torch.device) -> Self:
         """Lay out items with ascending group codes, at the slab length that wastes least."""
-        sizes, lengths = np.bincount(groups), np.arange(4, 257)
+        sizes, lengths = np.bincount(groups), np.arange(4, 513)
         cost = (-(-sizes // lengths[:, None])).sum(1) * (lengths + SLAB_OVERHEAD_ITEMS)
         length = int(lengths[cost.argmin()])
         per_group = -(-sizes // length)

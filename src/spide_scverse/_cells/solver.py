@@ -85,10 +85,13 @@ def solve(
     active = torch.arange(block.n_genes, device=solution.device)
     converged = torch.zeros_like(active, dtype=torch.bool)
     last_step, last_gain = torch.zeros_like(solution), torch.zeros_like(leaked_share)
+    curvature = None
     for iteration in range(max_iter):
         current = solution[:, active]
         at = _split(current, len(totals))
-        sums = _accumulate(block, at.working())
+        # The first step changes the curvature little, so the second pass saves a third of its work and keeps it.
+        sums = _accumulate(block, at.working(), curvature if iteration == 1 else None)
+        curvature = sums.weights, sums.products
         if iteration == 0 and n_held:
             ridge[-n_held:] += _hold(*_linearise(sums, at, pseudo_count, ridge))[-n_held:]
         score, step, damping = _newton_step(sums, histogram, at, pseudo_count, ridge)
@@ -106,6 +109,7 @@ def solve(
             break
         if len(kept) < len(active):
             block, histogram = block.take(kept), histogram.take(~done)
+            curvature = sums.weights[..., kept], sums.products[kept]
             active, last_step, last_gain, pseudo_count, ridge = (
                 values[..., kept] for values in (active, last_step, last_gain, pseudo_count, ridge)
             )
@@ -183,7 +187,7 @@ def _newton_step(
     )
 
 
-def _accumulate(block: Block, working: Coefficients) -> Sums:
+def _accumulate(block: Block, working: Coefficients, curvature: tuple[Tensor, Tensor] | None = None) -> Sums:
     """One pass over the cells: float32 within a run, float64 between runs."""
     design, dispersion = block.design, working.dispersion
     n_columns = len(design.columns)
@@ -203,10 +207,11 @@ def _accumulate(block: Block, working: Coefficients) -> Sums:
         torch.addcmul(weight, observed, dispersion, out=observed)
         dispersion_sums += (design.columns[0, run].view(1, 1, -1).expand(4, 1, -1) @ terms.flatten(1, 2))[:, 0]
         if block.leak is not None:
-            own_share = own.div_(mean)
-            residual.mul_(own_share)
-            observed.mul_(own_share.square_())
+            residual.mul_(own.div_(mean))
         design.project(scores, run, residual)
-        design.project(weights, run, observed)
-        products += design.products(run, n_columns).flatten(1) @ observed.flatten(0, 1)
-    return Sums(scores, weights, by_gene(unpack(products)), dispersion_sums)
+        if curvature is None:
+            if block.leak is not None:
+                observed.mul_(own.square_())
+            design.project(weights, run, observed)
+            products.add_(design.products(run, n_columns).flatten(1) @ observed.flatten(0, 1))
+    return Sums(scores, *curvature or (weights, by_gene(unpack(products))), dispersion_sums)

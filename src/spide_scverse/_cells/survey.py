@@ -67,7 +67,8 @@ def depths_and_detection(counts: Counts, cell_type: Array, gene_weights: Array) 
         width = weights.size + piece.shape[1]
         by_type = sparse.csr_array((np.abs(piece.data, dtype=float), column, piece.indptr), (piece.shape[0], width))
         sums = by_type @ np.append(weights, np.zeros(piece.shape[1]))
-        return cells, genes, sums, np.bincount(column, minlength=width)[: weights.size].reshape(weights.shape)
+        by_type.data.fill(1)
+        return cells, genes, sums, by_type.sum(0)[: weights.size].astype(int).reshape(weights.shape)
 
     depth, detected = np.zeros(counts.shape[0]), np.zeros(gene_weights.shape, int)
     for cells, genes, sums, n_cells in counts.map(add_up):

@@ -37,6 +37,7 @@ class CountReader:
     matrix: Any
     n_jobs: int = 1
     dtype: np.dtype[Any] = np.dtype(np.float32)  # noqa: RUF009 - the narrowest that holds the values
+    needs_tidying: bool = False  # it stores a zero, or a position twice
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -51,13 +52,11 @@ class CountReader:
         return hasattr(self.matrix, "compute")
 
     def map(self, function: Callable[[slice, slice, sparse.csr_array], Result]) -> Iterator[Result]:
-        """Apply a function to the cells, genes and counts of pieces that cover the matrix once.
-
-        No zero or position is stored twice in a piece.
-        """
+        """Apply a function to the cells, genes and counts of pieces that cover the matrix once."""
 
         def apply(span: tuple[slice, slice]) -> Result:
-            return function(*span, _canonical(self._piece(*span)))
+            piece = _as_csr(self._piece(*span))
+            return function(*span, tidied(piece) if self.needs_tidying else piece)
 
         return in_threads(apply, self._spans(), self.n_jobs)
 
@@ -119,15 +118,21 @@ def _inside(ascending: Array, span: slice) -> slice:
     return slice(*np.searchsorted(ascending, (span.start, span.stop)))
 
 
-def _canonical(chunk: Any) -> sparse.csr_array:
-    if not sparse.issparse(chunk):
-        return _from_dense(np.asarray(chunk))
-    chunk = chunk if isinstance(chunk, sparse.csr_array) else sparse.csr_array(chunk)
-    if not (chunk.has_canonical_format and chunk.data.all()):
-        chunk = chunk.copy()
-        chunk.sum_duplicates()
-        chunk.eliminate_zeros()
-    return chunk
+def _as_csr(piece: Any) -> sparse.csr_array:
+    if isinstance(piece, sparse.csr_array):
+        return piece
+    return sparse.csr_array(piece) if sparse.issparse(piece) else _from_dense(np.asarray(piece))
+
+
+def is_tidy(piece: sparse.csr_array) -> bool:
+    return bool(piece.has_canonical_format and piece.data.all())
+
+
+def tidied(piece: sparse.csr_array) -> sparse.csr_array:
+    piece = piece.copy()
+    piece.sum_duplicates()
+    piece.eliminate_zeros()
+    return piece
 
 
 def _from_dense(dense: Array) -> sparse.csr_array:

@@ -42,7 +42,8 @@ def estimate_leak_rates(context: Context, genes: Genes) -> Shared:
     design = _design(context, (len(context.cells.niches) - 1) // 2, context.cells.stratum)
     block = Block(design, laid_out(genes.counts, design.slabs))
     leak = _leak(context, design, genes.profile, rate)
-    return Shared(leak_rates(block, leak, Histogram.of(genes.counts, context.device)).cpu().numpy())
+    histogram = Histogram.of(genes.counts, context.device)
+    return Shared(leak_rates(block, leak, histogram, len(context.cells.niches[0].sd)).cpu().numpy())
 
 
 def fit_cells(context: Context, genes: Genes, shared: Shared) -> Iterator[CellFit]:

@@ -123,9 +123,10 @@ def _within_patients(weighted: Weighted, design: UnitDesign) -> Tensor:
 def _sandwich(weighted: Weighted, design: UnitDesign, with_df: bool) -> Contrasts:
     fit = least_squares(weighted, design)
     n_genes, n_units, n_niches = weighted.slopes.shape
-    influence = (fit.matrix.flatten(-3, -2) @ fit.inverse[..., design.tested]).reshape(n_genes, n_units, n_niches, -1)
-    error = (influence * fit.residual[..., None]).sum(2)
-    overlap = influence.mT @ fit.weighted_design
+    influence = fit.inverse[:, design.tested] @ fit.matrix.flatten(-3, -2).mT
+    influence = influence.view(n_genes, -1, n_units, n_niches).transpose(1, 2).contiguous()
+    error = (influence * fit.residual[:, :, None]).sum(-1)
+    overlap = influence @ fit.weighted_design
     variance = (overlap * fit.inverse[:, None, design.tested]).sum(-1)
     if design.patient.max() + 1 < n_units:
         error, overlap, variance = (_per_patient(values, design.patient) for values in (error, overlap, variance))

@@ -98,7 +98,8 @@ class VariancePosterior:
         error, half_width = np.empty(len(alpha)), np.empty(len(alpha))
         for rows, part, weights in self._chunks():
             error[rows] = np.sqrt(part._variance(weights))
-            width = -special.ndtri(alpha[rows] / 2) * error[rows]
+            # Intervals lie far from the tail that needs float64.
+            width, weights = -special.ndtri(alpha[rows] / 2) * error[rows], weights.clamp_min(1e-15).float()
             for _ in range(30):
                 log_tail, slope = part._log_tail(weights, width, with_slope=True)
                 step = ((log_tail - np.log(alpha[rows])) / (slope * width + 1e-9)).clip(-0.5, 0.5)
@@ -121,9 +122,11 @@ class VariancePosterior:
 
     def _log_tail(self, weights: Tensor, size: Array, with_slope: bool = False) -> tuple[Array, Array]:
         """The log null probability of an estimate beyond ±size and, if asked for, how fast it falls with the size."""
-        per_root = torch.from_numpy(1 / np.sqrt(2 * GRID))
-        z = torch.outer(torch.from_numpy(size / np.sqrt(self.scale)), per_root).clamp_max_(26)
-        tail, slope = z.erfc().mul_(weights).sum(1).numpy(), np.zeros(len(size))
+        per_root, scaled = (
+            torch.from_numpy(v).to(weights.dtype) for v in (1 / np.sqrt(2 * GRID), size / np.sqrt(self.scale))
+        )
+        z = torch.outer(scaled, per_root).clamp_max_(26 if weights.dtype == torch.float64 else 6)
+        tail, slope = z.erfc().mul_(weights).sum(1).double().numpy(), np.zeros(len(size))
         log_tail = self.trust * np.log(tail)
         if with_slope:
             bells = z.square_().mul_(-1 / math.log(2)).exp2_().mul_(weights) @ per_root

@@ -2,10 +2,11 @@
 
 import numpy as np
 from anndata import AnnData
+from scipy import sparse
 
 from spide_scverse._arrays import Array
 from spide_scverse._data import limits
-from spide_scverse._data.counts import CountReader, is_gene
+from spide_scverse._data.counts import CountReader, is_gene, is_tidy, tidied
 from spide_scverse._data.messages import listed, require_known
 
 NOT_FINITE = "NaN or infinite values"
@@ -32,25 +33,34 @@ def checked_counts(
     if layer is not None:
         require_known([layer], layers, "layer", "the layers")
     matrix, where = (adata.X, "X") if layer is None else (adata.layers[layer], f"layer {layer!r}")
-    fault, largest = ("nothing", 0) if matrix is None else _inspect(CountReader(matrix, n_jobs), allow_normalised)
-    if fault and allow_normalised and fault not in ("nothing", NOT_FINITE):
-        return CountReader(matrix, n_jobs), True
-    if fault:
+    if matrix is None:
+        fault: str | None = "nothing"
+    else:
+        fault, largest, tidy = _inspect(CountReader(matrix, n_jobs), allow_normalised)
+    if fault and (not allow_normalised or fault in ("nothing", NOT_FINITE)):
         others = [name for name in layers if name != layer and not _inspect(CountReader(adata.layers[name]))[0]]
         fix = f"Pass layer={others[0]!r}, which does." if others else "Put them in a layer, and name it with `layer=`."
         raise ValueError(f"{where} holds {fault}, but the model needs something that holds raw counts. {fix}")
     limits.COUNT.check(largest, where)
-    return CountReader(matrix, n_jobs, np.min_scalar_type(largest)), False
+    return CountReader(matrix, n_jobs, np.dtype(np.float32) if fault else np.min_scalar_type(largest), not tidy), bool(
+        fault
+    )
 
 
-def _inspect(counts: CountReader, to_the_end: bool = False) -> tuple[str | None, int]:
-    """What is wrong with the values as counts, and the largest of them."""
-    worst, largest = None, 0
-    for fault, top in counts.map(lambda _, __, piece: (_fault(piece.data), piece.data.max(initial=0))):
+def _inspect(counts: CountReader, to_the_end: bool = False) -> tuple[str | None, int, bool]:
+    """What is wrong with the values as counts, the largest of them, and whether they are stored tidily."""
+
+    def look(_: slice, __: slice, piece: sparse.csr_array) -> tuple[str | None, float, bool]:
+        tidy = is_tidy(piece)
+        values = (piece if tidy else tidied(piece)).data
+        return _fault(values), values.max(initial=0), tidy
+
+    worst, largest, all_tidy = None, 0, True
+    for fault, top, tidy in counts.map(look):
         if fault == NOT_FINITE or (fault and not to_the_end):
-            return fault, 0
-        worst, largest = worst or fault, max(largest, int(top))
-    return worst, largest
+            return fault, 0, False
+        worst, largest, all_tidy = worst or fault, max(largest, int(top)), all_tidy and tidy
+    return worst, largest, all_tidy
 
 
 def _fault(values: Array) -> str | None:
