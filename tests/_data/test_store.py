@@ -1,10 +1,14 @@
+from pathlib import Path
+
 import anndata as ad
 import pandas as pd
 import pytest
 import spatialdata as sd
 from helpers import analyse, assert_same_results, fit, niches
+from stored.make import first_rows
 
 import spide_scverse as spide
+from spide_scverse._data.store import FORMAT_VERSION
 
 LABELS = {"type_0": "NK/T", "type_1": "CD8+ T\\x", "type_2": "γδ T $"}
 ARMS = {"control": "anti-PD1/CTLA4 ~ (a)", "treated": "I(1) + `b`"}
@@ -77,3 +81,24 @@ def test_a_newer_format_is_refused(adata):
     analyse(adata).uns["spide"]["format_version"] += 1
     with pytest.raises(ValueError, match="Upgrade"):
         spide.get.results(adata)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_every_released_format_opens_whole(version):
+    path = Path(__file__).parents[1] / "stored" / f"format_{version}.h5ad"
+    adata = ad.read_h5ad(path)
+    expected = pd.read_csv(path.with_suffix(".csv"), dtype=str, keep_default_na=False)
+    found = first_rows(adata).reset_index(names="table")
+    assert set(expected.itertuples(index=False)) <= set(found.itertuples(index=False))
+    before = spide.get.results(adata, test="pooled").iloc[0]
+    slopes = spide.get.slopes(adata, gene=before["gene"], index=before["index_type"], niche=before["niche_type"])
+    spide.tl.test(adata)
+    assert len(slopes) >= 4 and spide.get.results(adata, test="pooled")["pvalue"][0] == pytest.approx(
+        before["pvalue"], rel=0.5
+    )
+
+
+@pytest.mark.parametrize("reload", [through_zarr, through_spatialdata])
+def test_every_step_survives_other_stores(reload, tmp_path):
+    adata = ad.read_h5ad(Path(__file__).parents[1] / "stored" / f"format_{FORMAT_VERSION}.h5ad")
+    pd.testing.assert_frame_equal(first_rows(reload(adata.copy(), tmp_path / "store")), first_rows(adata))

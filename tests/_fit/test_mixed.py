@@ -44,7 +44,7 @@ def fitted(gene, random, **settings):
     block = Block(design, laid_out(counts, design.slabs))
     start = solve(block, Histogram.of(counts, CPU), 50, 1e-3)
     start.coefficients.dispersion[:] = 0.3
-    return context, mixed(context, 0, [block], [start], torch.tensor(VARIANCES[random], dtype=torch.float64))
+    return context, mixed.fit_blocks(context, 0, [block], [start], torch.tensor(VARIANCES[random], dtype=torch.float64))
 
 
 def terms(context, fit, name):

@@ -175,3 +175,11 @@ def test_misspelt_names_are_refused(done):
         spide.pl.volcano(done, index="typ_1")
     with pytest.raises(ValueError, match="Did you mean 'P0"):
         spide.pl.niche(done, niche="type_1", sections="P3-1")
+
+
+def test_a_plot_keeps_what_the_backend_sets_as_it_loads(done, monkeypatch):
+    subplots = pyplot.subplots
+    monkeypatch.setattr(pyplot, "subplots", lambda **size: pyplot.rcParams.update(interactive=True) or subplots(**size))
+    with pyplot.rc_context():
+        spide.pl.qq(done)
+        assert pyplot.isinteractive() and pyplot.rcParams["text.parse_math"]

@@ -14,7 +14,8 @@ from spide_scverse._cells.leakage import leak_rates
 from spide_scverse._cells.model import Block, Design, Leak, laid_out
 from spide_scverse._cells.solver import head_start, solve
 from spide_scverse._fit.context import Context, Genes, Shared
-from spide_scverse._fit.methods import ESTIMATORS, CellFit, contrasts
+from spide_scverse._fit.methods import ESTIMATORS, contrasts
+from spide_scverse._fit.methods.cell_fit import CellFit
 from spide_scverse._stats.across import across_patients, mean_slopes
 
 

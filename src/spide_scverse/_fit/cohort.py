@@ -12,6 +12,7 @@ Random = Literal["intercept", "slope", "none"]
 DfMethod = Literal["satterthwaite", "between"]
 Stage1 = Literal["ols", "nb"]
 Combine = Literal["cauchy", "brown"]
+RegionMethod = Literal["score", "wald", "glmm"]
 Procedure = Literal["bh", "hierarchical"]
 
 

@@ -9,9 +9,9 @@ from tqdm import tqdm
 
 from spide_scverse._arrays import Array, labelled
 from spide_scverse._cells.survey import Counts, libraries_and_totals
-from spide_scverse._fit.cohort import Resources
+from spide_scverse._fit.cohort import RegionMethod, Resources
 from spide_scverse._fit.record import Exclusion
-from spide_scverse._fit.regions import Comparison, Method, gene_blocks, region_test
+from spide_scverse._fit.regions import Comparison, gene_blocks, region_test
 from spide_scverse._fit.scheduler import BAR_FORMAT, BYTES_PER_READ, reads
 from spide_scverse._fit.tables import ALPHA
 from spide_scverse._fit.workers import threads
@@ -24,7 +24,7 @@ class RegionRun:
     counts: Counts
     genes: list[str]
     asked: Array  # (genes,) mask
-    method: Method
+    method: RegionMethod
     in_blocks: bool  # the clusters are spatial blocks, not patients
     min_counts: int
     resources: Resources

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -16,6 +15,7 @@ from spide_scverse._cells.evidence import working_values
 from spide_scverse._cells.model import Block, Design, by_gene, laid_out, unpack
 from spide_scverse._cells.solver import Solution, solve
 from spide_scverse._cells.spatial_glmm import Field, fit_field
+from spide_scverse._fit.cohort import RegionMethod
 from spide_scverse._stats.across import Contrasts, UnitDesign, Weighted, across_patients
 
 CPU = torch.device("cpu")
@@ -71,11 +71,10 @@ class Comparison:
         return _across_clusters(self, information, torch.zeros_like(information[..., 0])).df.item()
 
 
-Method = Literal["score", "wald", "glmm"]
 Test = Callable[[Array], pd.DataFrame]
 
 
-def gene_blocks(comparison: Comparison, method: Method, n_genes: int) -> list[slice]:
+def gene_blocks(comparison: Comparison, method: RegionMethod, n_genes: int) -> list[slice]:
     n_parts, n_sections = comparison.part.max() + 1, comparison.section.max() + 1
     per_gene = (
         len(comparison.rows) * (n_sections + 8) + KNOTS**2 if method == "glmm" else len(comparison.rows) + n_parts
@@ -83,7 +82,7 @@ def gene_blocks(comparison: Comparison, method: Method, n_genes: int) -> list[sl
     return chunks(n_genes, max(BLOCK_ELEMENTS // per_gene, 1 if method == "glmm" else 32))
 
 
-def region_test(rng: np.random.Generator, comparison: Comparison, method: Method, in_blocks: bool) -> Test:
+def region_test(rng: np.random.Generator, comparison: Comparison, method: RegionMethod, in_blocks: bool) -> Test:
     """A function from counts (cells, genes) to `estimate`, `variance`, `df` and the test's `t`, NaN where it fails."""
     if method == "score":
         return partial(_score, comparison, ACROSS_BORDERS if in_blocks else 1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from operator import getitem
+from itertools import chain
 from typing import Any, Generic, TypeVar
 from uuid import uuid4
 
@@ -80,21 +80,21 @@ class Scheduler:
         def held(value: Any) -> Any:
             return delayed(value, name=f"input-{uuid4()}", traverse=False)
 
-        counts, contexts, jobs = self.cohort.counts, [held(context) for context in self.contexts], []
-        source = held(counts) if counts.is_lazy else None
-        for batch in batches:
-            if counts.is_lazy:
-                read = delayed(_read)(source, held(self._selections(batch)))
-                pieces = [delayed(getitem)(read, i) for i in range(len(batch))]
-            else:
-                pieces = [held(piece) for piece in counts.read(self._selections(batch))]
-            jobs += [
-                delayed(_work)(held(task.work), contexts[task.index], piece, held(self._profile(task)))
-                for task, piece in zip(batch, pieces, strict=True)
-            ]
-        futures = self.resources.client.compute(jobs)
-        while futures:
-            yield futures.pop(0).result()
+        def job(task: Task[Result], piece: Any) -> Any:
+            return delayed(_work)(held(task.work), contexts[task.index], piece, held(self._profile(task)))
+
+        counts, contexts = self.cohort.counts, [held(context) for context in self.contexts]
+        if counts.is_lazy:
+            source = held(counts)
+            read = [delayed(_read, nout=len(batch))(source, held(self._selections(batch))) for batch in batches]
+            rounds: Iterable[Iterable[Any]] = [map(job, chain(*batches), chain(*read))]
+        else:
+            # Counts that are read here go a batch at a time, so that they are never all in memory.
+            rounds = (map(job, batch, map(held, counts.read(self._selections(batch)))) for batch in batches)
+        for jobs in rounds:
+            futures = self.resources.client.compute(list(jobs))
+            while futures:
+                yield futures.pop(0).result()
 
 
 def reads(counts: Counts, sizes: Iterable[int]) -> list[Array]:

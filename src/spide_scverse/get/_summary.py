@@ -45,7 +45,7 @@ def summary(data: Data, *, table_key: str | None = None, key: str = "spide") -> 
     -------
     From `uns[key]`, a row per contrast and index type, shown below the notes in its `attrs["notes"]`:
 
-    - `n_cells`, `n_samples`, `n_reference`, `n_other`: the cells and patients that contribute, in all and per arm.
+    - `n_cells`, `n_samples`, `n_reference`, `n_other`: the cells and patients that contribute, in all and in any arms.
     - `imbalanced`: an arm has fewer than 3 patients, or at most half as many as the other.
     - `share_tested`: of the triplets asked for.
     - `n_calls`, `n_suspect`: triplets with a q-value of at most 0.05, and those of them that leakage could explain.
@@ -60,7 +60,8 @@ def summary(data: Data, *, table_key: str | None = None, key: str = "spide") -> 
     results, fit, info = store.read_results(adata, key), store.read_fit(adata, key), store.read_fit_info(adata, key)
     n_genes = int(asked_genes(fit.gene_names, info.settings.genes).sum())
     rows = [row for contrast in range(len(fit.contrasts)) for row in _rows(fit, results, contrast, n_genes)]
-    table = Summary(pd.DataFrame(rows).set_index(["contrast", "index_type"]))
+    of_arms = [] if fit.contrasts["has_arms"].any() else ["n_reference", "n_other", "imbalanced"]
+    table = Summary(pd.DataFrame(rows).set_index(["contrast", "index_type"]).drop(columns=of_arms))
     table.attrs["notes"] = [*_notes(fit, info), *store.read_niche_info(adata, key).notes, *info.notes]
     for calibration in store.read_calibrations(adata, key).values():
         table.attrs["notes"] += [

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 DOWN, UP = PALETTE[:2]
 MARKERS = "osD^vPX"
+STYLE: dict[Any, bool] = dict.fromkeys(["text.parse_math", "text.usetex", "axes.grid", "legend.frameon"], False)
 SUSPECT = "leakage could explain"
 INCHES_PER_LETTER = 0.07
 Arguments = ParamSpec("Arguments")
@@ -28,10 +29,15 @@ def plot(function: "Callable[Arguments, Axes]") -> "Callable[Arguments, Axes]":
 
     @wraps(function)
     def in_style(*args: Arguments.args, **kwargs: Arguments.kwargs) -> "Axes":
-        from matplotlib import rc_context
+        from matplotlib import rcParams
 
-        with rc_context({"text.parse_math": False, "text.usetex": False, "axes.grid": False, "legend.frameon": False}):
+        # rc_context would also undo what a notebook's backend sets as it loads, and no figure would show.
+        before = {name: rcParams[name] for name in STYLE}
+        rcParams.update(STYLE)
+        try:
             return function(*args, **kwargs)
+        finally:
+            rcParams.update(before)
 
     return in_style
 

@@ -1,6 +1,5 @@
 import warnings
 from collections.abc import Hashable, Sequence
-from typing import Literal
 
 import numpy as np
 
@@ -14,10 +13,9 @@ from spide_scverse._data.coordinates import read_positions
 from spide_scverse._data.counts import asked_genes, is_gene
 from spide_scverse._data.messages import listed
 from spide_scverse._data.table import Data, labels, resolve_table, text, texts
+from spide_scverse._fit.cohort import RegionMethod
 from spide_scverse._fit.left_out import left_out
 from spide_scverse._fit.record import Exclusion
-
-Method = Literal["score", "wald", "glmm"]
 
 
 def regions(
@@ -26,7 +24,7 @@ def regions(
     groupby: str,
     library_key: str | None,
     reference: Hashable | None = None,
-    method: Method = "score",
+    method: RegionMethod = "score",
     n_blocks: int = 8,
     sample_key: str | None = None,
     covariates: str | Sequence[str] | None = None,
@@ -103,7 +101,7 @@ def regions(
 
     adata = resolve_table(data, table_key)
     store.check_writable(adata, key)
-    check_choices(method=(method, Method))
+    check_choices(method=(method, RegionMethod))
     check_whole(1, min_counts=min_counts, n_blocks=n_blocks)
     if method == "glmm" and sample_key is not None:
         raise ValueError("method='glmm' has no term for patients. Use method='score', or leave `sample_key` out.")

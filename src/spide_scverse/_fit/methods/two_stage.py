@@ -1,0 +1,64 @@
+"""The two-stage method's first stage."""
+
+import torch
+from torch import Tensor
+
+from spide_scverse._arrays import join
+from spide_scverse._cells.evidence import Evidence
+from spide_scverse._cells.model import Block
+from spide_scverse._cells.solver import Solution
+from spide_scverse._cells.units import UnitFit, linear_units, refit_units
+from spide_scverse._fit.context import Context
+from spide_scverse._fit.methods.cell_fit import CellFit, drop_failures, shared_variance
+
+OWN_FIT_RIDGE = 1.0
+MIN_PRECISION = 0.05
+
+
+def fit_blocks(
+    context: Context, bandwidth: int, blocks: list[Block], solutions: list[Solution], variance: Tensor | None
+) -> CellFit:
+    """Each unit's slopes from its own cells alone, with a precision for each."""
+    if context.settings.is_linear:
+        fits = [linear_units(block, _normalised(context, block)) for block in blocks]
+    else:
+        fits = [_own_fit(context, block, solution) for block, solution in zip(blocks, solutions, strict=True)]
+    fit, designs = join(fits, torch.cat), context.unit_designs(bandwidth)
+    evidence = _one_at_a_time(fit, len(designs[0].tested))
+    converged = drop_failures(evidence, fit.converged)
+    variance = shared_variance(evidence, designs[0], variance)
+    return CellFit(evidence, converged, fit.dispersion, fit.working_dispersion, designs, variance)
+
+
+def _normalised(context: Context, block: Block) -> Tensor:
+    """Log1p counts at the typical depth, unless the values are normalised already."""
+    if context.is_normalised:
+        return block.counts
+    level = context.cells.nuisance_level[context.cells.unit, :1]
+    log_size = block.design.slabs.spread(context.cells.nuisance[:, :1] + level - level.mean())
+    return (block.counts / log_size.exp()).log1p_()
+
+
+def _own_fit(context: Context, block: Block, solution: Solution) -> UnitFit:
+    """A weak ridge keeps a unit's fit finite. Its evidence is a full step from there, without the ridge."""
+    start = UnitFit.from_shared(block, solution.coefficients)
+    ridge = OWN_FIT_RIDGE * torch.eye(start.coefficients.shape[-1], device=context.device)
+
+    def target(fit: UnitFit, genes: Tensor) -> Tensor:
+        pulled = fit.weighted_slopes + OWN_FIT_RIDGE * start.coefficients[genes]
+        return torch.linalg.solve_ex(fit.information + ridge, pulled[..., None])[0][..., 0]
+
+    return refit_units(block, start, target, context.settings.max_iter, context.settings.tol * len(context.cells.units))
+
+
+def _one_at_a_time(fit: UnitFit, n_niches: int) -> Evidence:
+    """Each niche's precision once all the other columns are absorbed, as a diagonal."""
+    ridge = 1e-3 + 1e-6 * fit.information.diagonal(0, -2, -1)
+    inverse = torch.linalg.inv_ex(fit.information + ridge.diag_embed())[0]
+    marginal = 1 / inverse.diagonal(0, -2, -1)
+    slopes = (inverse * fit.weighted_slopes[:, :, None]).sum(-1)
+    precision, weighted = (
+        torch.where(marginal - ridge < MIN_PRECISION, 0, values)[..., -n_niches:]
+        for values in (marginal - ridge, marginal * slopes)
+    )
+    return Evidence(precision.diag_embed(), weighted, torch.zeros_like(fit.dispersion))

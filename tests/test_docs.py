@@ -1,0 +1,80 @@
+"""What the README, the docstrings and the notebooks show must run."""
+
+import doctest
+import json
+import re
+from pathlib import Path
+
+import pytest
+from helpers import simulate
+from matplotlib import pyplot
+
+import spide_scverse as spide
+
+ROOT = Path(__file__).parents[1]
+PUBLIC = [f"{module}.{name}" for module in spide.__all__ for name in getattr(spide, module).__all__]
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    pyplot.close("all")
+
+
+def run_first_example(path, **names):
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / path).read_text("utf-8"), re.DOTALL)[0], names)
+    return names
+
+
+def run_notebook(name, **parameters):
+    names = {}
+    for cell in json.loads((ROOT / "notebooks" / f"{name}.ipynb").read_text("utf-8"))["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+            names |= parameters
+    return names
+
+
+@pytest.fixture(scope="module")
+def toy():
+    adata = run_first_example("README.md")["adata"]
+    spide.tl.calibrate(adata, n=1, rng=0, progress=False)
+    return adata
+
+
+def test_the_readme_example_finds_planted_effects(toy):
+    calls = spide.get.results(toy, fdr=0.05)
+    assert (
+        len(calls.merge(toy.uns["truth"], on=["gene", "index_type", "niche_type", "contrast"])) >= 0.8 * len(calls) > 5
+    )
+
+
+def test_the_planning_example():
+    assert len(run_first_example("docs/planning.md", spide=spide)["found"]) > 5
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_each_function_is_documented_with_an_example_that_runs(name, toy):
+    module, function = name.split(".")
+    examples = doctest.DocTestParser().get_examples(getattr(getattr(spide, module), function).__doc__)
+    source = "".join(example.source for example in examples)
+    assert f"spide.{name}(" in source and f"    {name}\n" in (ROOT / "docs/api.md").read_text("utf-8")
+    exec(source.replace("n=20", "n=2"), {"spide": spide, "adata": toy.copy()})
+
+
+def test_the_cohort_notebook():
+    names = run_notebook("cohort")
+    assert len(names["calls"].merge(names["planted"], on=names["triplet"])) >= 8
+
+
+def test_the_real_data_notebook():
+    pytest.importorskip("squidpy", exc_type=ImportError)
+    simulate(n_samples=5).write_h5ad("small.h5ad")
+    assert run_notebook("real_data", PATH="small.h5ad", NULL_RUNS=2)["best"]["qvalue"] < 0.05
+
+
+def test_the_one_section_notebook(capsys):
+    run_notebook("one_section")
+    (_, wilcoxon_false), (true, false) = re.findall(r"(\d+) true calls, (\d+) false", capsys.readouterr().out)
+    assert int(wilcoxon_false) > 50 and int(false) <= 2 and int(true) >= 10
