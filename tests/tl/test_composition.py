@@ -61,3 +61,10 @@ def test_it_outlives_a_fit_but_not_its_niches(clean):
     assert spide.get.results(adata, test="composition").equals(before)
     with pytest.raises(ValueError, match=r"tl\.composition"):
         spide.get.results(niches(adata), test="composition")
+
+
+@pytest.mark.parametrize("design", ["paired", "continuous", "three_groups"])
+def test_other_designs_keep_their_level(design):
+    adata = niches(simulate(design=design, n_samples=12, n_cells=250))
+    rows = composition(adata, leakage=False, reference="control" if design == "three_groups" else None)
+    assert len(rows) > 400 and 0.02 < (rows["pvalue"] < 0.05).mean() < 0.08

@@ -171,3 +171,18 @@ def test_few_cells_in_one_arm_fake_no_flat_response():
     flat = spide.get.results(analyse(adata[~thinned].copy(), index="type_0"), test="celltype")
     dim = flat[flat["mean_count"] < flat["mean_count"].median()]
     assert abs(dim["stat"].mean()) < 0.4 and flat["qvalue"].min() > 0.05
+
+
+@pytest.mark.parametrize("name", ["moderated", "ols", "nb", "slope"])
+def test_odd_genes_and_a_type_absent_from_an_arm(name):
+    adata = simulate(n_cells=250, n_pooled=0, n_condition=0)
+    adata.X, treated = adata.X.toarray(), (adata.obs["condition"] == "treated").to_numpy()
+    adata.X[5, 0], adata.X[:, 1], adata.X[treated, 2] = 10**6, 0, 0
+    adata = analyse(adata[~treated | (adata.obs["cell_type"] != "type_2")].copy(), **METHODS[name])
+    niche, flat = spide.get.results(adata), spide.get.results(adata, test="celltype")
+    assert (
+        len(niche) > 30 and niche["qvalue"].min() > 0.05 and "type_2" not in {*niche["niche_type"], *flat["index_type"]}
+    )
+    # The mixed model's flat estimate for a gene that one arm lacks is infinite, and so is not tested.
+    assert set(flat.query("qvalue < 0.05")["gene"]) == (set() if name == "slope" else {"gene_2"})
+    assert "flat response" in set(spide.get.excluded(adata)["kind"])
