@@ -39,15 +39,20 @@ def libraries(counts: Counts, is_gene: Array) -> Array:
     return library
 
 
+def group_totals(counts: Counts, group: Array, n_groups: int) -> Array:
+    """Total counts (groups, genes). A negative group is none."""
+    totals = np.zeros((n_groups + 1, counts.shape[1]))
+    for genes, (present, sums) in counts.map(lambda cells, genes, piece: (genes, _group_sums(piece, group[cells]))):
+        totals[present, genes] += sums
+    return totals[:-1]
+
+
 def libraries_and_totals(counts: Counts, is_gene: Array, group: Array, n_groups: int) -> tuple[Array, Array]:
-    """Each cell's library size, and each group's total counts (groups, genes). A negative group is none."""
+    """Both in one pass. Scaled values, which least squares takes, count towards a library by their size."""
 
     def add_up(cells: slice, genes: slice, piece: sparse.csr_array) -> tuple[slice, slice, Array, Array, Array]:
-        values = piece.data.astype(float)
-        present, sums = _group_sums(piece, values, group[cells])
-        # Scaled values, which least squares takes, can be negative.
-        magnitudes = abs(piece) if values.min(initial=0) < 0 else piece
-        return cells, genes, magnitudes @ is_gene[genes].astype(float), present, sums
+        magnitudes = abs(piece) if piece.data.min(initial=0) < 0 else piece
+        return cells, genes, magnitudes @ is_gene[genes].astype(float), *_group_sums(piece, group[cells])
 
     library, totals = np.zeros(counts.shape[0]), np.zeros((n_groups + 1, counts.shape[1]))
     for cells, genes, sizes, present, sums in counts.map(add_up):
@@ -77,7 +82,7 @@ def depths_and_detection(counts: Counts, cell_type: Array, gene_weights: Array) 
     return depth, detected
 
 
-def _group_sums(piece: sparse.csr_array, values: Array, group: Array) -> tuple[Array, Array]:
+def _group_sums(piece: sparse.csr_array, group: Array) -> tuple[Array, Array]:
     present, code = np.unique(group, return_inverse=True)
     positions = code.astype(piece.indices.dtype).repeat(np.diff(piece.indptr)), piece.indices
-    return present, sparse.coo_array((values, positions), (len(present), piece.shape[1])).toarray()
+    return present, sparse.coo_array((piece.data.astype(float), positions), (len(present), piece.shape[1])).toarray()

@@ -8,7 +8,7 @@ import pandas as pd
 from tqdm import tqdm
 
 from spide_scverse._arrays import Array, labelled
-from spide_scverse._cells.survey import Counts, libraries_and_totals
+from spide_scverse._cells.survey import Counts, group_totals
 from spide_scverse._fit.cohort import RegionMethod, Resources
 from spide_scverse._fit.record import Exclusion
 from spide_scverse._fit.regions import Comparison, gene_blocks, region_test
@@ -39,9 +39,9 @@ class RegionRun:
         is_pooled = self.method == "score" and (pool.max() + 1) * len(self.genes) * 8 < BYTES_PER_READ
         if not is_pooled:
             group[comparison.rows] = 0
-        totals = libraries_and_totals(self.counts, self.asked, group, group.max() + 1)[1]
+        totals = group_totals(self.counts, group, group.max() + 1)
         gene_totals = totals.sum(0)
-        genes = np.flatnonzero(gene_totals >= self.min_counts)
+        genes = np.flatnonzero(self.asked & (gene_totals >= self.min_counts))
         if len(genes) == 0:
             raise ValueError(f"No gene has min_counts={self.min_counts} counts in the cells of {name!r}. Lower it.")
         fitted = comparison.pooled(pool) if is_pooled else comparison

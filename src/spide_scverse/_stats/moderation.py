@@ -23,7 +23,7 @@ TRIPLETS_PER_STRATUM = 1500
 MAX_STRATA = 4
 EM_STEPS = 40
 # Below the first number of triplets the test is a t-test; it fades into the moderated test up to the second.
-FADE_TRIPLETS = (30, 200)
+FADE_TRIPLETS = (30, 400)
 ROWS_PER_CHUNK = 2048
 
 

@@ -114,10 +114,11 @@ def regions(
     else:
         cluster = np.where(section.isna(), -1, labels(adata, sample_key, "sample_key").codes)
         limits.UNITS.check(cluster.max() + 1, f"obs[{sample_key!r}]")
+    real = is_gene(names)
     counts, _ = checked_counts(adata, layer, resources.n_jobs)
-    size = libraries(counts, is_gene(names)) if size_key is None else read_sizes(adata, size_key)
+    size = libraries(counts, real) if size_key is None else read_sizes(adata, size_key)
     cells, variables, exclusions = read_region_cells(adata, groupby, texts(covariates) or [], cluster, size)
-    exclusions += [Exclusion("gene", "a control probe", names[gene]) for gene in np.flatnonzero(~is_gene(names))]
+    exclusions += [Exclusion("gene", "a control probe", names[gene]) for gene in np.flatnonzero(~real)]
 
     whole = Comparison(np.arange(adata.n_obs), xy, section.codes.astype(int), cluster, size, xy[:, :0])
     run = RegionRun(

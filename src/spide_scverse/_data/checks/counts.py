@@ -64,7 +64,7 @@ def _inspect(counts: CountReader, to_the_end: bool = False) -> tuple[str | None,
 
 
 def _fault(values: Array) -> str | None:
-    if not np.isfinite(values).all():
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
         return NOT_FINITE
     if values.min(initial=0) < 0:
         return "negative values, as scaled data does"
