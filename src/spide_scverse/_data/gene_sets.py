@@ -37,7 +37,9 @@ def read_gene_sets(net: Net, genes: list[str]) -> tuple[list[str], sparse.csr_ar
             f"{listed(dict.fromkeys(named), 4) or 'nothing: they are empty'}; var_names has {listed(genes, 4)}. "
             "Use sets of the same species, with the same kind of identifier."
         )
-    return list(sets), sparse.csr_array((np.ones(found.sum()), (row[found], column[found])), (len(sets), len(genes)))
+    return list(sets), sparse.csr_array(
+        (np.ones(found.sum(), np.float32), (row[found], column[found])), (len(sets), len(genes))
+    )
 
 
 def _from_table(table: pd.DataFrame) -> dict[str, list[str]]:

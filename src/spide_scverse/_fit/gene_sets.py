@@ -27,7 +27,7 @@ from spide_scverse._stats.sets import compare_sets
 
 TESTS = ["pooled", "condition", "celltype"]
 # Only the errors are recomputed, and the evidence takes a step of its own, so the fit need not go as far.
-TOLERANCE = 10
+TOLERANCE = 300
 
 
 @dataclass(frozen=True)

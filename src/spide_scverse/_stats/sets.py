@@ -14,7 +14,7 @@ def compare_sets(sets: sparse.csr_array, usable: Array, z: Array, errors: Array,
     added, so that one strong gene does not carry a set.
     """
     values = np.where(usable[:, None], np.column_stack([np.ones(len(z)), df, z, errors]), 0)
-    inside = sets @ values
+    inside = (sets @ values.astype(sets.dtype)).astype(float)
     outside = values.sum(0) - inside
     n, n_outside = inside[:, 0].clip(1), outside[:, 0].clip(1)
     difference = inside[:, 2:] / n[:, None] - outside[:, 2:] / n_outside[:, None]
