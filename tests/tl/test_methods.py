@@ -131,8 +131,8 @@ def test_refusals(adata, arguments, words):
 
 
 @pytest.mark.parametrize("options", [{}, {"combine": "brown"}, {"procedure": "hierarchical"}])
-def test_levels(clean, options):
-    adata = clean.copy()
+def test_levels(options):
+    adata = fit(niches(simulate(n_samples=12)))
     spide.tl.test(adata, **options)
     triplets, by_index, by_gene = (spide.get.results(adata, level=level) for level in ("triplet", "index", "gene"))
     assert by_gene["n_tests"].sum() == by_index["n_tests"].sum() == len(triplets)
