@@ -74,3 +74,8 @@ def join(records: Sequence[Record], how: Any = np.concatenate, axis: int = 0) ->
 def labelled(codes: Array, names: Sequence[str]) -> pd.Categorical:
     """A negative code has no label."""
     return pd.Categorical.from_codes(codes, pd.Index(names))
+
+
+def middle(items: Sequence[Any]) -> int:
+    """The position of the middle item, or of the earlier of two."""
+    return (len(items) - 1) // 2

@@ -13,13 +13,14 @@ from scipy.spatial.distance import cdist
 from torch import Tensor
 
 from spide_scverse._arrays import Array, group_means, per_group
+from spide_scverse._cells.dispersion import MAX_DISPERSION, MIN_DISPERSION
 
 MAX_STEPS = 60
 TOLERANCE = 0.01
 MAX_LOG_STEP = 1.0
 KNOT_SPREAD = 1.1
 VARIANCE_BOUNDS = (1e-5, 25)
-DISPERSION_BOUNDS = (1e-3, 1e3)
+DISPERSION_BOUNDS = (MIN_DISPERSION, MAX_DISPERSION)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from spide_scverse._data.current import counts_fingerprint, current_fit, current
 from spide_scverse._data.design import read_design
 from spide_scverse._data.messages import require_known
 from spide_scverse._data.table import labels
-from spide_scverse._data.tissue import read_labels
+from spide_scverse._data.tissue import piece_codes, read_labels
 from spide_scverse._data.variables import read_variables
 from spide_scverse._fit.cohort import Cohort, Settings
 from spide_scverse._fit.plan import Plan, make_plan
@@ -52,7 +52,7 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int) -> Re
 
     cell_type, section = read_labels(adata, info.cluster_key, info.library_key)
     variables, names = read_variables(adata, settings)
-    piece = np.nan_to_num(position[:, 2], nan=-1).astype(int)
+    piece = piece_codes(position)
     if is_blocks(adata, settings.sample_key):
         notes = [BLOCKS_NOTE]
         check_condition_within_sections(variables.assign(section=piece)[piece >= 0], names)

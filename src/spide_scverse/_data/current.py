@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from spide_scverse._arrays import Array
+from spide_scverse._arrays import Array, middle
 from spide_scverse._data import store
 from spide_scverse._data.checks.arguments import one_bandwidth
 from spide_scverse._data.messages import require_known
@@ -47,7 +47,7 @@ def one_niche(adata: AnnData, key: str, niche: str, sigma: float | None) -> tupl
     """As `current_niches`; then the bandwidth, by default the middle one, and log1p of that niche."""
     info, position = current_niches(adata, key)
     require_known([text(niche)], info.niches, "niche", "the niche types")
-    sigma = info.sigmas[(len(info.sigmas) - 1) // 2 if sigma is None else one_bandwidth(sigma, info.sigmas)]
+    sigma = info.sigmas[middle(info.sigmas) if sigma is None else one_bandwidth(sigma, info.sigmas)]
     return info, position, sigma, np.log1p(density(adata, key, sigma)[:, info.niches.index(text(niche))])
 
 

@@ -1,6 +1,7 @@
 """From a table to the comparisons between its regions."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -11,12 +12,11 @@ from spide_scverse._data import limits
 from spide_scverse._data.design import covariate_matrices, observed
 from spide_scverse._data.messages import listed
 from spide_scverse._data.table import column, labels
-from spide_scverse._data.variables import read_covariate, reference_first
-from spide_scverse._fit.record import Exclusion
+from spide_scverse._data.variables import read_covariates, reference_first
+from spide_scverse._fit.record import MIN_DF, Exclusion
 from spide_scverse._fit.regions import Comparison
 
 REST = "rest"
-MIN_DF = 2
 
 
 def read_sizes(adata: AnnData, size_key: str) -> Array:
@@ -32,9 +32,8 @@ def read_region_cells(
     """The region and covariates of the cells that can be used, by position; the user's names; and what cannot."""
     cells, names = pd.DataFrame({"region": labels(adata, groupby, "groupby")}), {"region": groupby}
     limits.REGIONS.check(cells["region"].nunique(), f"obs[{groupby!r}]")
-    for number, name in enumerate(covariates):
-        cells[f"covariate{number}"] = read_covariate(column(adata, name, "covariates"), adata.n_obs)
-        names[f"covariate{number}"] = name
+    columns, covariate_names = read_covariates(adata, covariates, adata.n_obs)
+    cells, names = cells.assign(**columns), names | covariate_names
     lacking = {f"no value in obs[{names[str(name)]!r}]": values.isna().to_numpy() for name, values in cells.items()}
     lacking |= {"no section or patient": cluster < 0, "no counts": ~(size > 0)}
     kept, exclusions = np.ones(len(cells), bool), []
@@ -65,7 +64,7 @@ def comparisons(
         # The sections' intercepts have already taken what is the same over each of them.
         varies = (columns - group_means(section, columns)[section]).std(0) > 1e-9
         columns = columns[:, np.append(varies[:-1], True)]
-        comparison = Comparison(comparison.rows, comparison.xy, section, comparison.cluster, comparison.size, columns)
+        comparison = replace(comparison, section=section, columns=columns)
         order = np.lexsort((comparison.size, *comparison.xy.T, comparison.cluster, section))
         yield level, f"{level} - {REST if against_rest else reference}", comparison[order]
 
@@ -77,6 +76,6 @@ def why_untestable(comparison: Comparison, method: str) -> str | None:
     df = comparison.df()
     if np.isnan(df):
         return "the covariates determine it; leave them out"
-    if df < MIN_DF and method != "glmm":
+    if df < MIN_DF["sandwich"] and method != "glmm":
         return "it or its reference lies in too few clusters; join regions, add sections, or use method='glmm'"
     return None

@@ -24,6 +24,11 @@ class Tissue:
     notes: list[str]
 
 
+def piece_codes(position: Array) -> Array:
+    """Each cell's piece of tissue, or -1 for a cell that was left out."""
+    return np.nan_to_num(position[:, 2], nan=-1).astype(int)
+
+
 def read_labels(adata: AnnData, cluster_key: str, library_key: str | None) -> tuple[pd.Categorical, pd.Categorical]:
     """Each cell's type and section."""
     return labels(adata, cluster_key, "cluster_key"), read_sections(adata, library_key)

@@ -26,13 +26,17 @@ def read_variables(adata: AnnData, settings: Settings) -> tuple[pd.DataFrame, di
     if settings.within is not None:
         cells["within"], names["within"] = labels(adata, settings.within, "within"), settings.within
         limits.LEVELS.check(cells["within"].nunique(), f"within={settings.within!r}")
-    for number, name in enumerate(settings.covariates):
-        cells[f"covariate{number}"] = read_covariate(column(adata, name, "covariates"), n_patients)
-        names[f"covariate{number}"] = name
-    return cells, names
+    covariates, covariate_names = read_covariates(adata, settings.covariates, n_patients)
+    return cells.assign(**covariates), names | covariate_names
 
 
-def read_covariate(values: pd.Series, n_patients: int) -> pd.Series:
+def read_covariates(adata: AnnData, given: list[str], n_patients: int) -> tuple[dict[str, pd.Series], dict[str, str]]:
+    """As `read_variables`, for the covariates alone."""
+    names = {f"covariate{number}": name for number, name in enumerate(given)}
+    return {own: _covariate(column(adata, name, "covariates"), n_patients) for own, name in names.items()}, names
+
+
+def _covariate(values: pd.Series, n_patients: int) -> pd.Series:
     """Labels also fit a number with few values, so integers that could be codes are read as labels."""
     if _is_number(values) and not _could_be_codes(values, n_patients):
         return _numbers(values)

@@ -23,5 +23,5 @@ class Analysis:
         return run_tests(fit, list(range(len(fit.sigmas))), self.options)
 
     def positions(self, fit: Fit) -> Array:
-        """Where the fit's genes are now."""
-        return pd.Index(self.cohort.genes).get_indexer(pd.Index(fit.gene_names))
+        """Where the gene of each of the fit's rows is now."""
+        return pd.Index(self.cohort.genes).get_indexer(pd.Index(fit.gene_names))[fit.genes.gene]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spide_scverse._arrays import Array, chunks, join
+from spide_scverse._arrays import Array, chunks, join, middle
 from spide_scverse._cells.dispersion import Histogram
 from spide_scverse._cells.evidence import working_values
 from spide_scverse._cells.leakage import leak_rates
@@ -40,7 +40,7 @@ def estimate_leak_rates(context: Context, genes: Genes) -> Shared:
     rate = np.zeros(len(context.cells.units), np.float32)
     if genes.counts.shape[1] == 0:
         return Shared(rate)
-    design = _design(context, (len(context.cells.niches) - 1) // 2, context.cells.stratum)
+    design = _design(context, middle(context.cells.niches), context.cells.stratum)
     block = Block(design, laid_out(genes.counts, design.slabs))
     leak = _leak(context, design, genes.profile, rate)
     histogram = Histogram.of(genes.counts, context.device)

@@ -1,7 +1,7 @@
 """The flat responses: how a gene's level depends on the condition in each index type, and in all of them together."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -74,5 +74,5 @@ def overall_responses(types: Sequence[IndexResponses], n_genes: int) -> Response
         errors[one.genes] += np.nan_to_num(one.errors) * weight[..., None]
     total[total == 0] = np.nan
     estimate, model_variance, df, leaked = sums / total
-    overall = Responses(estimate, model_variance / total, (errors**2).sum(-1) / total**2, df, leaked)
-    return replace(overall, **{name: values.astype(np.float32) for name, values in vars(overall).items()})
+    values = estimate, model_variance / total, (errors**2).sum(-1) / total**2, df, leaked
+    return Responses(*np.array(values, np.float32))

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from spide_scverse._arrays import Array, join, members, membership
+from spide_scverse._arrays import Array, join, members, membership, middle
 from spide_scverse._fit.blocks import Estimates
 from spide_scverse._fit.cohort import Cohort, Resources, Settings
 from spide_scverse._fit.context import Shared
@@ -63,8 +63,9 @@ def _index_type(
     cohort: Cohort, plan: Plan, settings: Settings, number: int, result: IndexResult
 ) -> tuple[GeneFits, IndexFits, IndexResponses]:
     index, genes = plan.index[number], np.concatenate(result.genes)
-    estimates = {name: values[np.argsort(genes)] for name, values in vars(join(result.estimates)).items()}
-    genes, mixed = np.sort(genes), estimates.pop("flat")[:, 1:, (len(settings.sigmas) - 1) // 2]
+    order = np.argsort(genes)
+    estimates = {name: values[order] for name, values in vars(join(result.estimates)).items()}
+    genes, mixed = genes[order], estimates.pop("flat")[:, 1:, middle(settings.sigmas)]
     levels = Levels.of(cohort, plan, index, result.shared.leak_rate, genes)
     index_fit = _index_fit(cohort, index.cells, result.shared)
     if settings.method != "mixed":

@@ -80,7 +80,8 @@ def _niche_tests(
 ) -> Iterator[pd.DataFrame]:
     settings = replace(analysis.settings, tol=TOLERANCE)
     scheduler, rows = Scheduler(analysis.cohort, analysis.plan, settings, analysis.resources), members(fit.genes.index)
-    genes, tasks = [analysis.positions(fit)[fit.genes.gene[own]] for own in rows], []
+    positions = analysis.positions(fit)
+    genes, tasks = [positions[own] for own in rows], []
     for index in index_types if contrasts else ():
         shared = Shared(fit.index.leak_rate[index, analysis.plan.index[index].cells.units], fit.index.variances[index])
         tasks += scheduler.blocks(
@@ -111,11 +112,11 @@ def _niche_tests(
 
 def _celltype_tests(analysis: Analysis, fit: Fit, sets: GeneSets, index_types: list[int]) -> Iterator[pd.DataFrame]:
     cohort, plan, found = analysis.cohort, analysis.plan, fit.celltype
-    sd = np.sqrt(found.model_variance)
+    positions, sd = analysis.positions(fit), np.sqrt(found.model_variance)
     z = np.where(np.abs(found.leaked) < sd, found.estimate / sd, np.nan)
     for index in index_types:
         own, of_type = np.flatnonzero(fit.genes.index == index), plan.index[index]
-        genes = analysis.positions(fit)[fit.genes.gene[own]]
+        genes = positions[own]
         levels = Levels.of(cohort, plan, of_type, fit.index.leak_rate[index, of_type.cells.units], genes)
         errors = IndexResponses.of(cohort, of_type, genes, levels, analysis.settings.method).errors / sd[own, :, None]
         for number in range(z.shape[1]):

@@ -114,7 +114,7 @@ def _score(comparison: Comparison, allowance: float, counts: Array) -> pd.DataFr
 
 
 def _glmm(field: Field, counts: Array) -> pd.DataFrame:
-    fit = fit_field(field, torch.tensor(counts.T.astype(float), dtype=torch.float64))
+    fit = fit_field(field, torch.from_numpy(counts.T.astype(float)))
     values = torch.column_stack(
         [fit.estimate, fit.variance, fit.df, fit.estimate / fit.variance.sqrt(), fit.parameters]
     )

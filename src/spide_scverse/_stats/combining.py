@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 from scipy import special
-from scipy.stats import false_discovery_control
 
 from spide_scverse._arrays import Array
+from spide_scverse._stats.fdr import benjamini_hochberg
 
 # A p-value near 1 would hide any small one.
 MAX_COMBINED_P = 0.99
@@ -63,4 +63,4 @@ def inflation(pvalues: Array) -> float:
 
 def empirical_fdp(pvalues: Array, null: Array) -> Array:
     """Benjamini-Hochberg on each p-value's rank among null p-values, so never below what those can resolve."""
-    return false_discovery_control((1 + np.searchsorted(np.sort(null), pvalues, "right")) / (1 + len(null)))
+    return benjamini_hochberg((1 + np.searchsorted(np.sort(null), pvalues, "right")) / (1 + len(null)))

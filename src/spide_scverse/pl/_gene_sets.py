@@ -83,9 +83,7 @@ def gene_sets(
     ax.scatter(top["estimate"], y, s=24, c=colour, zorder=3)
     ax.axvline(0, color="0.3", linewidth=1, zorder=1)
     style.label_rows(ax, labels)
-    beside = ax.secondary_yaxis("right")
-    beside.set_ticks(y, [f"q = {qvalue:.2g}" for qvalue in top["qvalue"]], fontsize="small", color="0.3")
-    beside.tick_params(length=0)
+    style.label_rows_beside(ax, [f"q = {qvalue:.2g}" for qvalue in top["qvalue"]])
     ax.set_xlabel("Mean statistic, less that of other genes")
     style.set_title(
         ax, title, "flat response" * (test == "celltype"), "" if called.any() else f"no call at q ≤ {fdr:g}", letters=38

@@ -100,9 +100,7 @@ def _draw_points(ax: "Axes", table: pd.DataFrame, names: list[str], contrasts: l
 
 def _label_rows(ax: "Axes", types: pd.DataFrame) -> None:
     style.label_rows(ax, types["index_type"].tolist())
-    behind = ax.secondary_yaxis("right")
     labels = [
         f"{row.n_samples_min_cells} of {row.n_samples} samples, {row.n_cells:,} cells" for row in types.itertuples()
     ]
-    behind.set_ticks(range(len(types)), labels, fontsize="small", color="0.3")
-    behind.tick_params(length=0)
+    style.label_rows_beside(ax, labels)

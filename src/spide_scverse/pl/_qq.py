@@ -5,6 +5,7 @@ import numpy as np
 from scipy.special import betaincinv
 
 from spide_scverse import get
+from spide_scverse._arrays import middle
 from spide_scverse._data import store
 from spide_scverse._data.table import Data, resolve_table
 from spide_scverse.pl import _style as style
@@ -62,7 +63,7 @@ def qq(
     """
     adata = resolve_table(data, table_key)
     sigmas = store.read_fit_info(adata, key).settings.sigmas
-    sigma = sigmas[(len(sigmas) - 1) // 2] if sigma is None else sigma
+    sigma = sigmas[middle(sigmas)] if sigma is None else sigma
     table, title = chosen_rows(get.results(adata, test=test, sigma=sigma, key=key), contrast, index=index)
     if table.empty:
         return style.nothing_to_draw(ax, "No triplet was tested")

@@ -83,6 +83,12 @@ def label_rows(ax: "Axes", labels: Sequence[str]) -> None:
     ax.tick_params(axis="y", length=0)
 
 
+def label_rows_beside(ax: "Axes", labels: Sequence[str]) -> None:
+    beside = ax.secondary_yaxis("right")
+    beside.set_ticks(range(len(labels)), labels, fontsize="small", color="0.3")
+    beside.tick_params(length=0)
+
+
 def colours(adata: AnnData, name: str | None, levels: Sequence[str]) -> dict[str, str]:
     """Scanpy's colours for a column of `obs` where the object has them, and otherwise the palette."""
     chosen = dict(zip(levels, cycle(PALETTE)))

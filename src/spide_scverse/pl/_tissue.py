@@ -11,6 +11,7 @@ from scipy.ndimage import gaussian_filter
 from spide_scverse._arrays import Array, members
 from spide_scverse._data.messages import require_known
 from spide_scverse._data.table import texts
+from spide_scverse._data.tissue import piece_codes
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._rows import Names
 
@@ -97,7 +98,7 @@ class Panels:
 
 def pieces_of(position: Array, section: pd.Categorical, names: Names) -> pd.DataFrame:
     """The `cells` and the `section` of each piece of tissue in the named sections, or in all."""
-    cells = members(np.nan_to_num(position[:, 2], nan=-1).astype(int))
+    cells = members(piece_codes(position))
     pieces = pd.DataFrame({"cells": pd.Series(cells, dtype=object), "section": [section[rows[0]] for rows in cells]})
     if names is None:
         return pieces

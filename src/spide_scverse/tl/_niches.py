@@ -10,7 +10,7 @@ from spide_scverse._data import limits, store
 from spide_scverse._data.checks.arguments import bandwidths, check_choices, check_positive, check_whole
 from spide_scverse._data.coordinates import read_positions
 from spide_scverse._data.table import Data, resolve_table
-from spide_scverse._data.tissue import merge_types, niche_fingerprint, read_labels, read_tissue
+from spide_scverse._data.tissue import merge_types, niche_fingerprint, piece_codes, read_labels, read_tissue
 from spide_scverse._threads import default_threads, in_threads
 
 
@@ -98,7 +98,7 @@ def niches(
             tissue.position[rows, :2], niche[rows], len(names), sigmas[bandwidth], edge
         )
 
-    sections = members(np.nan_to_num(tissue.position[:, 2], nan=-1).astype(int))
+    sections = members(piece_codes(tissue.position))
     list(in_threads(fill, product(sections, range(len(sigmas))), n_jobs or default_threads()))
 
     source = spatial_key if coordinate_system is None else None
