@@ -22,10 +22,12 @@ from truth import analyse
 
 import spide_scverse as spide
 from spide_scverse._arrays import chunks
+from spide_scverse._cells.block import Block
 from spide_scverse._cells.dispersion import Histogram
-from spide_scverse._cells.model import Block, Design, laid_out
+from spide_scverse._cells.model import Design
 from spide_scverse._cells.solver import head_start, solve
 from spide_scverse._fit.cohort import Settings
+from spide_scverse._fit.workers import block_size
 
 CPU = torch.device("cpu")
 PEER_GENES = 24
@@ -54,8 +56,8 @@ def fitted_problems(adata):
 
 def our_solver(counts, columns, section):
     design = Design.of(columns, section, section, CPU)
-    for genes in chunks(counts.shape[1], 256):
-        block, histogram = Block(design, laid_out(counts[:, genes], design.slabs)), Histogram.of(counts[:, genes], CPU)
+    for genes in chunks(counts.shape[1], block_size(len(counts), CPU)):
+        block, histogram = Block.of(design, counts[:, genes]), Histogram.of(counts[:, genes], CPU)
         solve(block, histogram, Settings.max_iter, Settings.tol, head_start(block, histogram, columns.shape[1] - 1))
 
 

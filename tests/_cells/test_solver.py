@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from scipy import optimize, stats
 from statsmodels.discrete.discrete_model import NegativeBinomial
 
+from spide_scverse._cells.block import Block
 from spide_scverse._cells.dispersion import MIN_DISPERSION, Histogram
 from spide_scverse._cells.evidence import Tiles, unit_evidence
-from spide_scverse._cells.model import Block, Design, Leak, laid_out
+from spide_scverse._cells.model import Design, Leak
 from spide_scverse._cells.solver import solve
 from spide_scverse._fit.cohort import Settings
 
@@ -28,8 +29,7 @@ def problem(seed, means, dispersions, sizes=(300, 41, 500, 160)):
 
 def block_of(counts, columns, stratum, unit=None):
     design = Design.of(columns, stratum, stratum if unit is None else unit, CPU)
-    matrix = counts
-    return Block(design, laid_out(matrix, design.slabs)), Histogram.of(matrix, CPU)
+    return Block.of(design, counts), Histogram.of(counts, CPU)
 
 
 def solved(*arrays):

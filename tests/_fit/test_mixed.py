@@ -9,11 +9,12 @@ import torch
 from helpers import ORACLES
 
 from spide_scverse._cells import units
+from spide_scverse._cells.block import Block
 from spide_scverse._cells.dispersion import Histogram
-from spide_scverse._cells.model import Block, Design, laid_out
+from spide_scverse._cells.model import Design
 from spide_scverse._cells.solver import solve
 from spide_scverse._fit.cohort import Settings
-from spide_scverse._fit.context import Context
+from spide_scverse._fit.context import Context, Shared
 from spide_scverse._fit.index_cells import IndexCells, Niches
 from spide_scverse._fit.methods import contrasts, mixed
 from spide_scverse._stats.components import scoring_step
@@ -41,10 +42,10 @@ def fitted(gene, random, **settings):
     settings = Settings("patient", [30], method="mixed", random=random, tol=1e-6, **settings)
     context, design = Context(cells, study, settings, CPU, 8, False), Design.of(cells.columns(0), unit, unit, CPU)
     counts = CELLS[[gene]].to_numpy()
-    block = Block(design, laid_out(counts, design.slabs))
+    block = Block.of(design, counts)
     start = solve(block, Histogram.of(counts, CPU), 50, 1e-3)
     start.coefficients.dispersion[:] = 0.3
-    return context, mixed.fit_blocks(context, 0, [block], [start], torch.tensor(VARIANCES[random], dtype=torch.float64))
+    return context, mixed.fit_blocks(context, 0, [block], [start], Shared(None, np.array([VARIANCES[random]], float)))
 
 
 def terms(context, fit, name):
@@ -68,7 +69,7 @@ def test_components_and_df_match_lmertest(gene, random):
     information, slopes = (values / expected["scale"].iloc[0] for values in list(vars(fit.evidence).values())[:2])
     variance = fit.variance
     for _ in range(30):
-        variance = scoring_step(information, slopes, fit.designs[0], variance, fit.variance > 0)
+        variance = scoring_step(information, slopes, fit.designs[0], torch.arange(1), variance, fit.variance > 0)
     np.testing.assert_allclose(variance[[0, 2, 3]], expected.filter(like="_variance").iloc[0], rtol=0.03, atol=1e-4)
     fit = replace(
         fit, evidence=replace(fit.evidence, information=information, weighted_slopes=slopes), variance=variance

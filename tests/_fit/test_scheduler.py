@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import anndata as ad
+import numpy as np
 import pytest
 import torch
 import zarr
@@ -11,11 +12,13 @@ from helpers import analyse, assert_same_results, simulate
 
 import spide_scverse as spide
 from spide_scverse._cells import evidence, slabs, solver
-from spide_scverse._cells.model import Block, Coefficients, Design, Leak, laid_out
+from spide_scverse._cells.block import Block
+from spide_scverse._cells.model import Coefficients, Design, Leak
 from spide_scverse._data.cohort import read_again
 from spide_scverse._data.counts import CountReader
 from spide_scverse._fit import blocks, plan
 from spide_scverse._fit.cohort import Resources
+from spide_scverse._fit.context import Shared
 from spide_scverse._fit.scheduler import Scheduler, Task
 
 
@@ -109,9 +112,9 @@ def test_passes_over_the_cells_never_wait_for_the_device(clean, monkeypatch):
     cells, meta = context.cells, torch.device("meta")
     design = Design.of(cells.columns(0), cells.stratum, cells.unit, meta)
     leak = Leak(design.slabs.spread(cells.reach), torch.tensor(genes.profile, device=meta), torch.ones(8, device=meta))
-    block = Block(design, laid_out(genes.counts, design.slabs), leak)
+    block = Block.of(design, genes.counts, leak)
     at = Coefficients(*(torch.zeros(shape, dtype=torch.float64, device=meta) for shape in [(8, 40), (4, 40), 40]))
-    assert len(block.runs()) > 1 and solver._accumulate(block, at.working()).products.shape == (40, 4, 4)
+    assert len(block.runs) > 1 and solver._accumulate(block, at).products.shape == (40, 4, 4)
     tiles = evidence.Tiles.of(cells.tiles(0), cells.stratum, design)
     assert evidence.unit_evidence(block, tiles, at, 3).information.shape == (40, 8, 3, 3)
 
@@ -123,7 +126,8 @@ METHODS = [{}, {"method": "mixed", "random": "slope"}, {"method": "two_stage"}, 
 def test_a_block_makes_every_tensor_on_its_own_device(adata, method):
     context, genes = first_block(analyse(adata, **method))
     with torch.device("meta"):
-        estimates, _ = blocks.estimate_genes(context, genes, blocks.estimate_leak_rates(context, genes))
+        shared = Shared(blocks.estimate_leak_rates(context, genes), pilot=np.arange(genes.counts.shape[1]))
+        estimates, _ = blocks.estimate_genes(context, genes, shared)
     assert estimates.converged.all()
 
 

@@ -7,16 +7,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.linalg import block_diag
 
-from spide_scverse._stats.across import UnitDesign, Weighted, across_patients, weigh
+from spide_scverse._fit.context import unit_design
+from spide_scverse._stats.across import across_patients
 from spide_scverse._stats.components import slope_variance
+from spide_scverse._stats.least_squares import Weighted, weigh
+from spide_scverse._stats.study import Regression
 
 
-def contrasts(precision, slopes, rows, patient=None, paired=False):
+def contrasts(precision, slopes, rows, patient=None, paired=False, levels=None):
     """Test the last column of `rows` for one gene, given precisions (units, niches, niches) and each unit's slopes."""
     n_niches = slopes.shape[1]
-    matrix = np.stack([np.kron(row, np.eye(n_niches)) for row in rows])
     patient = np.arange(len(rows)) if patient is None else patient
-    design = UnitDesign(torch.tensor(matrix), torch.arange(-n_niches, 0), torch.tensor(patient), paired)
+    design = unit_design(Regression(rows.astype(float), patient, paired, levels or {}), n_niches)
     weighted = Weighted(torch.tensor(precision)[None], torch.tensor(np.einsum("sij,sj->si", precision, slopes))[None])
     return np.array([values[0].numpy() for values in list(vars(across_patients(weighted, design)).values())[:4]])
 
@@ -26,10 +28,12 @@ def random_units(rng, n_units, n_niches):
     return root @ root.swapaxes(1, 2), rng.standard_normal((n_units, n_niches))
 
 
-def by_definition(precision, slopes, rows, patient):
+def by_definition(precision, slopes, rows, patient, levels=None):
     """The same from whole matrices: each patient's error is a linear function of all the slopes."""
     n_niches, weight = slopes.shape[1], block_diag(*precision)
     design, cluster = np.kron(rows, np.eye(n_niches)), np.eye(patient.max() + 1)[patient.repeat(n_niches)].T
+    for niche, values in (levels or {}).items():
+        design = np.column_stack([np.kron(values, np.eye(n_niches)[niche]), design])
     solution = np.linalg.pinv(design.T @ weight @ design) @ design.T @ weight
     residual, covariance, out = np.eye(len(design)) - design @ solution, np.linalg.inv(weight), []
     for influence in solution[-n_niches:]:
@@ -60,9 +64,9 @@ def test_matches_the_definition(seed, n_patients, n_niches, units_each):
     rng, patient = np.random.default_rng(seed), np.arange(n_patients).repeat(units_each)
     units = random_units(rng, len(patient), n_niches)
     rows = np.column_stack([np.ones(len(patient)), rng.standard_normal(len(patient)), patient % 2])
-    np.testing.assert_allclose(
-        contrasts(*units, rows, patient), by_definition(*units, rows, patient), rtol=1e-5, atol=1e-7
-    )
+    levels = {niche: rng.standard_normal(len(patient)) for niche in range(n_niches) if rng.random() < 0.3}
+    found, expected = contrasts(*units, rows, patient, levels=levels), by_definition(*units, rows, patient, levels)
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-7)
 
 
 @given(seed=st.integers(0, 10**6), n_patients=st.integers(3, 8), n_niches=st.integers(1, 4))
@@ -83,6 +87,15 @@ def test_a_niche_absent_from_an_arm_is_not_estimable():
     assert np.isnan(found[:, 0]).all() and np.isfinite(found[:, 1:]).all()
 
 
+def test_twin_niches_that_rounding_left_indefinite_spare_the_others():
+    precision, slopes = random_units(np.random.default_rng(0), 8, 2)
+    rows, twice = np.column_stack([np.ones(8), np.arange(8) >= 4]), [0, 1, 1]
+    with_twin = precision[:, twice][:, :, twice] - np.diag([0, 0, 1e-8])
+    found = contrasts(with_twin, slopes[:, twice] * [1, 0.5, 0.5], rows)
+    np.testing.assert_allclose(found[:, 0], contrasts(precision, slopes, rows)[:, 0], rtol=1e-4)
+    assert not (found[1, 1:] < 1e3).any()
+
+
 def test_an_arm_of_one_patient_has_no_degrees_of_freedom():
     precision = np.append(np.ones(7), 100)[:, None, None]
     assert contrasts(precision, np.arange(8.0)[:, None], np.column_stack([np.ones(8), np.arange(8) == 7]))[3] == 0
@@ -101,7 +114,7 @@ def test_slope_variance_is_recovered():
     rng, truth = np.random.default_rng(0), np.array([0.0, 0.02, 0.1])
     information = torch.eye(3, dtype=torch.float64).expand(400, 12, 3, 3) * 100
     slopes = rng.normal(0, np.sqrt(truth + 0.01), (400, 12, 3)) + rng.normal(0, 1, (400, 1, 3))
-    design = UnitDesign(information[0] / 100, torch.arange(3), torch.arange(12))
-    assert slope_variance(information, torch.tensor(100 * slopes), design).numpy() == pytest.approx(
+    design = unit_design(Regression(np.ones((12, 1)), np.arange(12)), 3)
+    assert slope_variance(information, torch.tensor(100 * slopes), design, torch.arange(400)).numpy() == pytest.approx(
         truth, rel=0.1, abs=1e-3
     )

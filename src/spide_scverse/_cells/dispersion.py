@@ -63,9 +63,9 @@ class Histogram:
 def dispersion_step(histogram: Histogram, dispersion: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
     """The score for ψ and a Newton step that stays within its bounds.
 
-    With d = 1 + ψμ, `sums` holds each gene's Σ log d, Σ (y - μ)/d, Σ μ/d and Σ μ(1 + ψy)/d².
+    With d = 1 + ψμ, `sums` holds each gene's Σ (y - μ)/d, Σ μ(1 + ψy)/d², Σ log d and Σ μ/d.
     """
-    log_inflation, residual, weight, observed_weight = sums
+    residual, observed_weight, log_inflation, weight = sums
     size = 1 / dispersion
     shifted = histogram.count + size[histogram.gene]
     first = histogram.total(shifted.digamma() - size.digamma()[histogram.gene])

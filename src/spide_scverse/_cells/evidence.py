@@ -6,12 +6,16 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.linalg import vecdot
 from torch.nn.functional import embedding_bag
 
 from spide_scverse._arrays import Array, per_group
-from spide_scverse._cells.model import Block, Coefficients, Design, by_gene, unpack
+from spide_scverse._cells.block import Block
+from spide_scverse._cells.model import Coefficients, Design
+from spide_scverse._cells.packed import absorb_first, by_gene, unpack
 from spide_scverse._cells.slabs import Slabs
 
+INTERCEPT_RIDGE = 1e-3
 NUISANCE_RIDGE = 1.0
 TILE_VARIANCE_STEPS = 5
 
@@ -64,40 +68,43 @@ class Tiles:
 def unit_evidence(block: Block, tiles: Tiles, fit: Coefficients, n_niches: int) -> Evidence:
     """One scoring step from the shared fit for each unit. The niches are the design's last columns."""
     design = block.design
-    weights, residuals, information, score = working_values(block, fit.working())
+    weights, residuals, information, score = working_values(block, fit)
     tile_weight, tile_residual = tiles.sums(weights)[0], tiles.sums(residuals)[0]
     del residuals
     variance = _tile_variance(tile_weight, tile_residual, information[tiles.slabs.group, :1].float())
 
     n_columns = len(design.columns)
     for run in tiles.slabs.runs(block.n_genes * n_columns // 4):
-        sums = tiles.sums(weights, run, n_columns)
+        sums, stratum = tiles.sums(weights, run, n_columns), tiles.slabs.group[run]
         shrunk = sums * (-variance / (1 + variance * sums[0]))
-        pairs = torch.cat([(shrunk[i] * sums[i:]).sum(2) for i in range(n_columns)])
-        tiles.slabs.add(information, run, pairs.transpose(0, 1))
-        tiles.slabs.add(score, run, (shrunk * tile_residual[run]).sum(2).transpose(0, 1))
+        pairs = torch.cat([vecdot(column, sums[i:], dim=2) for i, column in enumerate(shrunk.split(1))])
+        information.index_add_(0, stratum, pairs.double().transpose(0, 1))
+        score.index_add_(0, stratum, (shrunk * tile_residual[run]).sum(2).double().transpose(0, 1))
 
     # A stratum with no counts says nothing of slopes, even where leakage predicts some.
-    has_counts = (block.stratum_totals() > 0)[:, None]
-    information, score = _absorb_intercepts(design, information.mul_(has_counts), score.mul_(has_counts))
-    information, score = _absorb_leading(information, score, design.n_slopes - n_niches)
-    weighted_slopes = score + (information * fit.slopes[-n_niches:]).sum(2)
-    return Evidence(by_gene(information), by_gene(weighted_slopes), variance.double())
+    has_counts = (block.totals > 0)[:, None]
+    within = absorb_first(information.mul_(has_counts), score.mul_(has_counts), INTERCEPT_RIDGE)
+    information, score = map(design.per_unit, within)
+    for _ in range(design.n_slopes - n_niches):
+        information, score = absorb_first(information, score, NUISANCE_RIDGE)
+    information = unpack(information)
+    shared = information.flatten(1, 2) @ by_gene(fit.slopes[-n_niches:])[..., None]
+    return Evidence(information, by_gene(score) + shared.view(information.shape[:3]), variance.double())
 
 
-def working_values(block: Block, working: Coefficients) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def working_values(block: Block, at: Coefficients) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each cell's weight and residual, and each stratum's packed information and score for independent cells."""
-    design = block.design
+    design, dispersion, (left, right) = block.design, at.dispersion.float(), block.design.upper
     weights, residuals = torch.empty_like(block.counts), torch.empty_like(block.counts)
-    information = design.slabs.totals(design.upper.shape[1], block.n_genes)
-    score = design.slabs.totals(len(design.columns), block.n_genes)
-    for run in block.runs():
-        own, mean = block.means(run, working)
-        own_over_variance = (own / mean).div_((mean * working.dispersion).add_(1))
-        torch.mul(own, own_over_variance, out=weights[run])
-        torch.sub(block.counts[run], mean, out=residuals[run]).mul_(own_over_variance)
-        design.slabs.add(information, run, torch.bmm(design.products(run).transpose(0, 1), weights[run]))
-        design.project(score, run, residuals[run])
+    information, score = (design.slabs.zeros(n, block.n_genes) for n in (len(left), len(design.columns)))
+    for (run, own, mean), weight, residual in zip(
+        block.means(at), *map(block.split, (weights, residuals)), strict=True
+    ):
+        own_over_variance = (own / mean).div_((mean * dispersion).add_(1))
+        torch.mul(own, own_over_variance, out=weight)
+        torch.sub(run.counts, mean, out=residual).mul_(own_over_variance)
+        run.add(information, run.products(left, right).view(-1, *weight.shape[:2]).transpose(0, 1) @ weight)
+        run.project(score, residual)
     return weights, residuals, information, score
 
 
@@ -110,22 +117,3 @@ def _tile_variance(weight: Tensor, residual: Tensor, stratum_weight: Tensor) -> 
         damping = (weight * variance).add_(1).square_()
         variance = ((excess / damping).sum((0, 1)) / (exposure / damping).sum((0, 1)).clamp_min(1e-6)).clamp(0, 10)
     return variance
-
-
-def _absorb_intercepts(design: Design, packed: Tensor, score: Tensor) -> tuple[Tensor, Tensor]:
-    """From strata to units: information (units, slopes, slopes, genes) and score (units, slopes, genes)."""
-    n_columns = len(design.columns)
-    left, right = design.upper[:, n_columns:]
-    mean = packed[:, :n_columns] / (packed[:, :1] + 1e-3)
-    within = design.per_unit(packed[:, n_columns:].addcmul_(mean[:, left], packed[:, right], value=-1))
-    score = design.per_unit(score[:, 1:] - mean[:, 1:] * score[:, :1])
-    return unpack(within), score
-
-
-def _absorb_leading(information: Tensor, score: Tensor, n_leading: int) -> tuple[Tensor, Tensor]:
-    """Eliminate the unit's own slopes on depth and covariates, one column at a time."""
-    for _ in range(n_leading):
-        ratio = information[:, 1:, 0] / (information[:, :1, 0] + NUISANCE_RIDGE)
-        score = score[:, 1:] - ratio * score[:, :1]
-        information = information[:, 1:, 1:].addcmul_(ratio[:, :, None], information[:, :1, 1:].clone(), value=-1)
-    return information, score

@@ -5,8 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from spide_scverse._cells.block import Block
 from spide_scverse._cells.dispersion import Histogram
-from spide_scverse._cells.model import Block, Coefficients, Leak, by_gene, unpack
+from spide_scverse._cells.model import Coefficients, Leak
+from spide_scverse._cells.packed import unpack
 from spide_scverse._cells.solver import LEAK_RIDGE, Hessian, head_start, solve
 
 MAX_ROUNDS = 8
@@ -35,27 +37,21 @@ def _profile_score(block: Block, leak: Leak, at: Coefficients, n_cells: int) -> 
 
     Also how far each intercept (strata, genes) falls per unit of rate.
     """
-    design, working = block.design, at.working()
-    n_columns = len(design.columns)
-    scores, weights, levers = (design.slabs.totals(n_columns, block.n_genes) for _ in range(3))
-    products = scores.new_zeros((design.upper.shape[1] - n_columns, block.n_genes))
-    direct = design.slabs.totals(2, block.n_genes)
-    for run in block.runs():
-        own, mean = block.means(run, working)
-        exposure = leak.reach[run] @ leak.profile[design.unit[design.slabs.group[run]]]
-        variance = (mean * working.dispersion).add_(1).mul_(mean)
-        residual = (block.counts[run] - mean).div_(variance)
-        own_over_variance = own / variance
-        weight = own * own_over_variance
-        design.project(scores, run, own * residual)
-        design.project(weights, run, weight)
-        design.project(levers, run, own_over_variance.mul_(exposure))
-        products += design.products(run, n_columns).flatten(1) @ weight.flatten(0, 1)
-        sums = residual.mul_(exposure).sum(1), exposure.square_().div_(variance).sum(1)
-        design.slabs.add(direct, run, torch.stack(sums, 1))
+    design, dispersion, (left, right) = block.design, at.dispersion.float(), block.design.slope_pairs
+    projected = at.slopes.new_zeros((3, design.slabs.n_groups, len(design.columns), block.n_genes))
+    products, direct = at.slopes.new_zeros((len(left), block.n_genes)), design.slabs.zeros(2, block.n_genes)
+    for (run, own, mean), factors in zip(block.means(at), block.leak_factors(torch.ones_like(leak.rate)), strict=True):
+        # The residual, and the mean's derivatives by its own logarithm and by the rate, in SD.
+        terms = torch.stack([run.counts - mean, own, torch.bmm(*factors)])
+        terms *= (mean * dispersion).add_(1).mul_(mean).rsqrt_()
+        by_own = terms * terms[1]
+        run.project(projected, by_own)
+        products += run.products(left, right) @ by_own[1].flatten(0, 1)
+        run.add(direct, (terms[::2] * terms[2]).sum(2).transpose(0, 1))
 
+    scores, weights, levers = projected
     ridge = torch.full_like(at.slopes, LEAK_RIDGE)
-    hessian = Hessian.of(weights[:, 0] + 1e-3, weights[:, 1:], by_gene(unpack(products)), ridge)
+    hessian = Hessian.of(weights[:, 0] + 1e-3, weights[:, 1:], unpack(products), ridge)
 
     intercepts, slopes = hessian.solve(scores[:, 0], scores[:, 1:].sum(0))
     pending = (scores[:, 0] * intercepts + (scores[:, 1:] * slopes).sum(1)).sum(0)

@@ -44,10 +44,10 @@ class Slabs:
         """Slices of slabs to work on at once, when each item has `width` values."""
         return chunks(len(self.item), RUN_ELEMENTS[self.group.device.type] // (self.item.shape[1] * width))
 
-    def totals(self, *shape: int) -> Tensor:
+    def zeros(self, *shape: int) -> Tensor:
         """Zeros (groups, *shape) to accumulate in."""
         return torch.zeros((self.n_groups, *shape), dtype=torch.float64, device=self.group.device)
 
-    def add(self, totals: Tensor, run: slice, values: Tensor) -> None:
-        """Add a value per slab of the run to its group's total."""
-        totals.index_add_(0, self.group[run], values.double())
+    def total(self, values: Tensor) -> Tensor:
+        """Sum a value per slab within groups."""
+        return self.zeros(*values.shape[1:]).index_add_(0, self.group, values.double())

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from spide_scverse._cells.block import Block
 from spide_scverse._cells.dispersion import MAX_DISPERSION, MIN_DISPERSION, Histogram, dispersion_step
-from spide_scverse._cells.model import Block, Coefficients, by_gene, unpack
+from spide_scverse._cells.model import Coefficients
+from spide_scverse._cells.packed import unpack
 
 # Enough to keep the optimum finite where a stratum has no counts or a column separates them, too little to move it.
 PSEUDO_COUNT = 1e-4
@@ -75,7 +77,7 @@ def solve(
     The last `n_held` slopes are held near zero unless the counts clearly say otherwise. With none held and no leakage,
     this is maximum likelihood. As an `offset`, log depth keeps a slope of 1.
     """
-    totals, leaked = _stratum_totals(block)
+    totals, leaked = block.totals, _leaked_totals(block)
     pseudo_count = PSEUDO_COUNT + LEAK_PSEUDO_COUNT * leaked.clamp_max(1)
     leaked_share = (leaked.sum(0) / totals.sum(0).clamp_min(1)).clamp_max(1)
     ridge = (RIDGE + LEAK_RIDGE * leaked_share).repeat(block.design.n_slopes, 1)
@@ -90,7 +92,7 @@ def solve(
         current = solution[:, active]
         at = _split(current, len(totals))
         # The first step changes the curvature little, so the second pass saves a third of its work and keeps it.
-        sums = _accumulate(block, at.working(), curvature if iteration == 1 else None)
+        sums = _accumulate(block, at, curvature if iteration == 1 else None)
         curvature = sums.weights, sums.products
         if iteration == 0 and n_held:
             ridge[-n_held:] += _hold(*_linearise(sums, at, pseudo_count, ridge))[-n_held:]
@@ -126,22 +128,19 @@ def _split(stacked: Tensor, n_strata: int) -> Coefficients:
     return Coefficients(stacked[:n_strata], stacked[n_strata:-1], stacked[-1])
 
 
-def _stratum_totals(block: Block) -> tuple[Tensor, Tensor]:
-    """Observed and leaked counts, both (strata, genes)."""
-    design, leak, totals = block.design, block.leak, block.stratum_totals()
+def _leaked_totals(block: Block) -> Tensor:
+    """(strata, genes)"""
+    design, leak = block.design, block.leak
     if leak is None:
-        return totals, torch.zeros_like(totals)
-    reach = design.slabs.totals(1, leak.reach.shape[-1])
-    design.slabs.add(reach, slice(None), leak.reach.sum(1, keepdim=True))
-    return totals, (reach @ leak.profile[design.unit].double())[:, 0] * leak.rate[design.unit, None]
+        return torch.zeros_like(block.totals)
+    reach = design.slabs.total(leak.reach.sum(1, keepdim=True))
+    return (reach @ leak.profile[design.unit].double())[:, 0] * leak.rate[design.unit, None]
 
 
 def _start(block: Block, histogram: Histogram, own_totals: Tensor, totals: Tensor) -> Coefficients:
     """Means in proportion to depth, and a moment estimate of the dispersion around them."""
     ones, log_depth = block.design.columns[:2]
-    depth = block.design.slabs.totals(2)
-    powers = torch.stack([log_depth.exp(), (2 * log_depth).exp()], -1) * ones[..., None]
-    block.design.slabs.add(depth, slice(None), powers.sum(1))
+    depth = block.design.slabs.total((torch.stack([log_depth, 2 * log_depth], 1).exp_() * ones[:, None]).sum(2))
     slopes = totals.new_zeros((block.design.n_slopes, block.n_genes))
     slopes[0] = 1
     squared_means = (totals * (totals - 1) * depth[:, 1:] / depth[:, :1] ** 2).sum(0).clamp_min(1e-3)
@@ -187,31 +186,29 @@ def _newton_step(
     )
 
 
-def _accumulate(block: Block, working: Coefficients, curvature: tuple[Tensor, Tensor] | None = None) -> Sums:
+def _accumulate(block: Block, at: Coefficients, curvature: tuple[Tensor, Tensor] | None = None) -> Sums:
     """One pass over the cells: float32 within a run, float64 between runs."""
-    design, dispersion = block.design, working.dispersion
-    n_columns = len(design.columns)
-    scores, weights = (design.slabs.totals(n_columns, block.n_genes) for _ in range(2))
-    products = scores.new_zeros((design.upper.shape[1] - n_columns, block.n_genes))
-    dispersion_sums = scores.new_zeros((4, block.n_genes))
-    for run in block.runs():
-        own, mean = block.means(run, working)
+    design, dispersion, (left, right) = block.design, at.dispersion.float(), block.design.slope_pairs
+    zeros = at.dispersion.new_zeros
+    projected = zeros((1 if curvature else 2, design.slabs.n_groups, len(design.columns), block.n_genes))
+    products, dispersion_sums = zeros((len(left), block.n_genes)), zeros((4, 1, block.n_genes))
+    for run, own, mean in block.means(at):
         terms = own.new_empty((4, *own.shape))
-        log_inflation, residual, weight, observed = terms
+        residual, observed, log_inflation, weight = terms.unbind()
         torch.mul(mean, dispersion, out=log_inflation)
         torch.add(log_inflation, 1, out=weight)
         log_inflation.log1p_()
-        torch.sub(block.counts[run], mean, out=residual).div_(weight)
+        torch.sub(run.counts, mean, out=residual).div_(weight)
         torch.div(mean, weight, out=weight)
         torch.mul(residual, weight, out=observed)
         torch.addcmul(weight, observed, dispersion, out=observed)
-        dispersion_sums += (design.columns[0, run].view(1, 1, -1).expand(4, 1, -1) @ terms.flatten(1, 2))[:, 0]
+        dispersion_sums += run.is_cell @ terms.flatten(1, 2)
+        terms = terms[: len(projected)]
         if block.leak is not None:
-            residual.mul_(own.div_(mean))
-        design.project(scores, run, residual)
+            terms *= own.div_(mean)
         if curvature is None:
             if block.leak is not None:
-                observed.mul_(own.square_())
-            design.project(weights, run, observed)
-            products.add_(design.products(run, n_columns).flatten(1) @ observed.flatten(0, 1))
-    return Sums(scores, *curvature or (weights, by_gene(unpack(products))), dispersion_sums)
+                observed *= own
+            products += run.products(left, right) @ observed.flatten(0, 1)
+        run.project(projected, terms)
+    return Sums(projected[0], *curvature or (projected[1], unpack(products)), dispersion_sums[:, 0])

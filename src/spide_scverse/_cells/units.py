@@ -7,8 +7,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from spide_scverse._cells.block import Block
 from spide_scverse._cells.evidence import working_values
-from spide_scverse._cells.model import Block, Coefficients, by_gene, unpack
+from spide_scverse._cells.model import Coefficients
+from spide_scverse._cells.packed import by_gene, unpack
 
 MAX_RMS_STEP = 1.5
 MAX_START_BELOW_MEAN = 3.0
@@ -28,10 +30,11 @@ class UnitFit:
     @classmethod
     def at(cls, block: Block, coefficients: Tensor, dispersion: Tensor) -> Self:
         by_unit = coefficients.permute(1, 2, 0).contiguous()
-        working = Coefficients(by_unit[:, 0], by_unit[:, 1:], dispersion).working()
-        weights, residuals, packed, score = working_values(block, working)
+        weights, residuals, packed, score = working_values(
+            block, Coefficients(by_unit[:, 0], by_unit[:, 1:], dispersion)
+        )
         scale = working_dispersion(block, residuals.square_().div_(weights))
-        information = by_gene(unpack(packed / scale))
+        information = unpack(packed / scale)
         weighted_slopes = by_gene(score / scale) + (information * coefficients[:, :, None]).sum(-1)
         return cls(
             coefficients, dispersion, information, weighted_slopes, scale, torch.zeros_like(scale, dtype=torch.bool)
@@ -83,11 +86,11 @@ def refit_units(
 def linear_units(block: Block, values: Tensor) -> UnitFit:
     """The evidence of ordinary least squares on `values` (slabs, length, genes), which are zero in the padding."""
     design = block.design
-    packed, score = design.slabs.totals(design.upper.shape[1]), design.slabs.totals(len(design.columns), block.n_genes)
-    for run in block.runs():
-        design.slabs.add(packed, run, design.products(run).sum(-1).T)
-        design.project(score, run, values[run])
+    packed, score = design.slabs.zeros(design.upper.shape[1]), design.slabs.zeros(len(design.columns), block.n_genes)
+    for run, some in zip(block.runs, block.split(values), strict=True):
+        run.add(packed, run.products(*design.upper).view(-1, *some.shape[:2]).sum(-1).T)
+        run.project(score, some)
     means = (score[:, 0] / packed[:, :1]).float()[design.slabs.group, None]
     scale = working_dispersion(block, (values - means).square_())
-    information, score = by_gene(unpack(packed[..., None] / scale)), by_gene(score / scale)
+    information, score = unpack(packed[..., None] / scale), by_gene(score / scale)
     return UnitFit(torch.zeros_like(score), torch.zeros_like(scale), information, score, scale, scale.isfinite())

@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 
 from spide_scverse._arrays import Array, chunks, join, middle
+from spide_scverse._cells.block import Block
 from spide_scverse._cells.dispersion import Histogram
 from spide_scverse._cells.evidence import working_values
 from spide_scverse._cells.leakage import leak_rates
-from spide_scverse._cells.model import Block, Design, Leak, laid_out
+from spide_scverse._cells.model import Design, Leak
 from spide_scverse._cells.solver import head_start, solve
 from spide_scverse._fit.context import Context, Genes, Shared
 from spide_scverse._fit.methods import ESTIMATORS, contrasts
 from spide_scverse._fit.methods.cell_fit import CellFit
-from spide_scverse._stats.across import across_patients, mean_slopes
+from spide_scverse._stats.across import across_patients
+from spide_scverse._stats.least_squares import mean_slopes
 
 
 @dataclass(frozen=True)
@@ -35,16 +37,16 @@ class Estimates:
     flat: Array  # (genes, contrasts, bandwidths, 3 or 0): the estimate, its variance and its df
 
 
-def estimate_leak_rates(context: Context, genes: Genes) -> Shared:
+def estimate_leak_rates(context: Context, genes: Genes) -> Array:
     """Each unit's leakage rate, from the middle bandwidth."""
     rate = np.zeros(len(context.cells.units), np.float32)
     if genes.counts.shape[1] == 0:
-        return Shared(rate)
+        return rate
     design = _design(context, middle(context.cells.niches), context.cells.stratum)
-    block = Block(design, laid_out(genes.counts, design.slabs))
+    block = Block.of(design, genes.counts)
     leak = _leak(context, design, genes.profile, rate)
     histogram = Histogram.of(genes.counts, context.device)
-    return Shared(leak_rates(block, leak, histogram, len(context.cells.niches[0].sd)).cpu().numpy())
+    return leak_rates(block, leak, histogram, len(context.cells.niches[0].sd)).cpu().numpy()
 
 
 def fit_cells(context: Context, genes: Genes, shared: Shared) -> Iterator[CellFit]:
@@ -58,7 +60,7 @@ def fit_cells(context: Context, genes: Genes, shared: Shared) -> Iterator[CellFi
     for part in chunks(genes.counts.shape[1], context.block_size):
         counts = genes[part].counts
         part_leak = leak and replace(leak, profile=leak.profile[..., part])
-        blocks.append(Block(design, laid_out(counts, design.slabs), part_leak))
+        blocks.append(Block.of(design, counts, part_leak))
         if not settings.is_linear:
             histograms.append(Histogram.of(counts, context.device))
     n_niches = len(cells.niches[0].sd)
@@ -70,12 +72,11 @@ def fit_cells(context: Context, genes: Genes, shared: Shared) -> Iterator[CellFi
             solve(block, histogram, settings.max_iter, settings.tol, start, n_held=n_niches * is_tiled)
             for block, histogram, start in zip(blocks, histograms, starts, strict=False)
         ]
-        known = None if shared.variances is None else torch.tensor(shared.variances[bandwidth], device=context.device)
-        yield ESTIMATORS[settings.method](context, bandwidth, blocks, solutions, known)
+        yield ESTIMATORS[settings.method](context, bandwidth, blocks, solutions, shared)
 
 
 def estimate_genes(context: Context, genes: Genes, shared: Shared) -> tuple[Estimates, Shared]:
-    """Every contrast at every bandwidth. Where `shared` has no variances yet, these genes set them."""
+    """Every contrast at every bandwidth. Where `shared` has no variances yet, its pilot sets them."""
     estimates, variances, n_niches = [], [], len(context.cells.niches[0].sd)
     for fit in fit_cells(context, genes, shared):
         estimates.append(_estimates(context, fit, n_niches))
@@ -101,10 +102,10 @@ def working_responses(context: Context, gene: Genes, shared: Shared) -> tuple[Ar
     if context.is_normalised:
         return np.ones(len(cells.rows)), gene.counts[:, 0]
     design = _design(context, 0, cells.stratum)
-    block = Block(design, laid_out(gene.counts, design.slabs), _leak(context, design, gene.profile, shared.leak_rate))
+    block = Block.of(design, gene.counts, _leak(context, design, gene.profile, shared.leak_rate))
     fit = solve(block, Histogram.of(gene.counts, context.device), settings.max_iter, settings.tol).coefficients
     is_cell = design.slabs.item < len(cells.rows)
-    weight, residual = (_to_numpy(values)[is_cell, 0] for values in working_values(block, fit.working())[:2])
+    weight, residual = (_to_numpy(values)[is_cell, 0] for values in working_values(block, fit)[:2])
     return weight, cells.columns(0) @ _to_numpy(fit.slopes[:, 0]) + residual / weight.clip(1e-12)
 
 

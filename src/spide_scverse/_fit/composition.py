@@ -8,14 +8,15 @@ import torch
 from spide_scverse._arrays import Array, group_codes, group_means
 from spide_scverse._fit.blocks import Estimates, estimate_leak_rates
 from spide_scverse._fit.cohort import Cohort, Resources, Settings
-from spide_scverse._fit.context import unit_design
+from spide_scverse._fit.context import Shared, unit_design
 from spide_scverse._fit.gather import IndexResult, assemble, centred
 from spide_scverse._fit.index_cells import MIN_NICHE_SD, IndexCells, standardise
 from spide_scverse._fit.levels import Levels
 from spide_scverse._fit.plan import Plan
 from spide_scverse._fit.record import Fit
 from spide_scverse._fit.scheduler import Scheduler, Task
-from spide_scverse._stats.across import Weighted, across_patients, least_squares
+from spide_scverse._stats.across import across_patients
+from spide_scverse._stats.least_squares import Weighted, least_squares
 from spide_scverse._stats.study import Regression, Study
 
 
@@ -23,14 +24,14 @@ def run_composition(cohort: Cohort, plan: Plan, settings: Settings, resources: R
     tasks = [Task(number, index.leak_genes, estimate_leak_rates) for number, index in enumerate(plan.index)]
     scheduler, results, spreads = Scheduler(cohort, plan, settings, resources), [], []
     with scheduler.progress("composition", [task.genes for task in tasks]) as bar:
-        pilots = list(scheduler.map(tasks, bar))
-    for index, shared in zip(plan.index, pilots, strict=True):
+        leak_rates = list(scheduler.map(tasks, bar))
+    for index, leak_rate in zip(plan.index, leak_rates, strict=True):
         cells, genes = index.cells, np.union1d(index.reported, index.pilot)
         niches, sd = zip(*(standardise(n.level - n.level.mean(0), MIN_NICHE_SD) for n in cells.niches), strict=True)
-        levels = Levels.of(cohort, plan, index, shared.leak_rate, genes)
+        levels = Levels.of(cohort, plan, index, leak_rate, genes)
         estimates = _estimates(cohort.study, cells.units, levels.weighted, np.stack(niches))
         variances = np.zeros((len(niches), 1 + len(cohort.niches)))
-        results.append(IndexResult(replace(shared, variances=variances), [genes], [estimates]))
+        results.append(IndexResult(Shared(leak_rate, variances), [genes], [estimates]))
         spreads.append(_spread(cells, np.stack(niches), np.stack(sd)))
     fit = assemble(cohort, plan, settings, results, resources)
     between = {name: np.stack([spread[name] for spread in spreads]) for name in spreads[0]}
@@ -58,7 +59,7 @@ def _estimates(study: Study, units: Array, levels: Weighted, niches: Array) -> E
         x = niches[bandwidth, :, niche, None]
         for number, by in enumerate([np.empty((len(units), 0)), *conditions]):
             columns = np.hstack([adjusted, x, x * by])
-            design = unit_design(Regression(columns, np.zeros(columns.shape[1], int), patient))
+            design = unit_design(Regression(columns, patient))
             found, at = across_patients(levels, design), (slice(None), number, bandwidth, niche)
             values[:4, *at] = torch.stack([found.estimate, found.model_variance, found.variance, found.df])[..., 0]
             if number and study.contrasts[number - 1].is_arm_difference:

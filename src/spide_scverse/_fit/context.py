@@ -8,7 +8,7 @@ import torch
 from spide_scverse._arrays import Array
 from spide_scverse._fit.cohort import Settings
 from spide_scverse._fit.index_cells import IndexCells
-from spide_scverse._stats.across import UnitDesign
+from spide_scverse._stats.least_squares import UnitDesign
 from spide_scverse._stats.study import Regression, Study, condition_regression, pooled_regression
 
 
@@ -25,8 +25,8 @@ class Context:
         """The pooled design, then one for each contrast."""
         study, units, level = self.study, self.cells.units, self.cells.niches[bandwidth].level
         conditions = (condition_regression(study, contrast, units, level)[0] for contrast in study.contrasts)
-        regressions = pooled_regression(study, units, level.shape[1]), *conditions
-        return [unit_design(regression, self.device) for regression in regressions]
+        regressions = pooled_regression(study, units), *conditions
+        return [unit_design(regression, level.shape[1], self.device) for regression in regressions]
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,14 @@ class Shared:
 
     leak_rate: Array  # (units,)
     variances: Array | None = None  # (bandwidths, 1 + niches): between units, of the intercept and of each slope
+    pilot: Array | None = None  # until there are variances: the positions of the genes that are to set them
 
 
-def unit_design(regression: Regression, device: torch.device | str = "cpu") -> UnitDesign:
-    n_niches = regression.niche.max() + 1
-    matrix = regression.values[:, None] * (regression.niche == np.arange(n_niches)[:, None])
-    arrays = matrix, np.arange(len(regression.niche))[-n_niches:], regression.patient
-    matrix, tested, patient = (torch.as_tensor(array, device=device) for array in arrays)
-    return UnitDesign(matrix, tested, patient, regression.paired)
+def unit_design(regression: Regression, n_niches: int = 1, device: torch.device | str = "cpu") -> UnitDesign:
+    levels = np.zeros((len(regression.columns), n_niches, len(regression.levels)))
+    for number, (niche, values) in enumerate(regression.levels.items()):
+        levels[:, niche, number] = values
+    columns = regression.columns
+    arrays = levels, columns, np.arange(levels.shape[-1] + columns.shape[1] * n_niches)[-n_niches:], regression.patient
+    dense, per_niche, tested, patient = (torch.as_tensor(array, device=device) for array in arrays)
+    return UnitDesign(dense, per_niche, tested, patient, regression.paired)

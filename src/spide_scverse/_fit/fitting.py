@@ -15,18 +15,27 @@ from spide_scverse._fit.scheduler import Scheduler, Task
 
 
 def run(cohort: Cohort, plan: Plan, settings: Settings, resources: Resources) -> Fit:
-    scheduler, pilots = Scheduler(cohort, plan, settings, resources), []
+    scheduler, pilots, firsts, others = Scheduler(cohort, plan, settings, resources), [], [], []
     for number, index in enumerate(plan.index):
-        genes = np.union1d(index.pilot, index.leak_genes)
-        positions = np.searchsorted(genes, index.leak_genes), np.searchsorted(genes, index.pilot)
-        pilots.append(Task(number, genes, partial(_pilot, *positions)))
-    others = [np.setdiff1d(index.reported, index.pilot) for index in plan.index]
+        # The pilot's block is filled up with other genes, since a wider block costs less per gene.
+        rest, room = np.setdiff1d(index.reported, index.pilot), scheduler.contexts[number].block_size - len(index.pilot)
+        filling, rest = np.split(rest, [max(room, 0)])
+        first = np.union1d(index.pilot, filling)
+        read = np.union1d(first, index.leak_genes)
+        positions = (
+            np.searchsorted(read, index.leak_genes),
+            np.searchsorted(read, first),
+            first.searchsorted(index.pilot),
+        )
+        pilots.append(Task(number, read, partial(_first_block, *positions)))
+        firsts.append(first)
+        others.append(rest)
     work = [np.append(pilot.genes, genes) for pilot, genes in zip(pilots, others, strict=True)]
 
     with scheduler.progress("fit", work) as bar:
         results = [
-            IndexResult(shared, [index.pilot], [estimates])
-            for index, (estimates, shared) in zip(plan.index, scheduler.map(pilots, bar), strict=True)
+            IndexResult(shared, [genes], [estimates])
+            for genes, (estimates, shared) in zip(firsts, scheduler.map(pilots, bar), strict=True)
         ]
         blocks = [
             task
@@ -39,5 +48,7 @@ def run(cohort: Cohort, plan: Plan, settings: Settings, resources: Resources) ->
     return centred(assemble(cohort, plan, settings, results, resources))
 
 
-def _pilot(leak_genes: Array, pilot: Array, context: Context, genes: Genes) -> tuple[Estimates, Shared]:
-    return estimate_genes(context, genes[pilot], estimate_leak_rates(context, genes[leak_genes]))
+def _first_block(
+    leak_genes: Array, fitted: Array, pilot: Array, context: Context, genes: Genes
+) -> tuple[Estimates, Shared]:
+    return estimate_genes(context, genes[fitted], Shared(estimate_leak_rates(context, genes[leak_genes]), pilot=pilot))

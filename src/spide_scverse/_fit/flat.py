@@ -13,8 +13,8 @@ from spide_scverse._fit.levels import Levels
 from spide_scverse._fit.methods import compare_patients
 from spide_scverse._fit.plan import IndexPlan
 from spide_scverse._fit.record import MAX_MODEL_VARIANCE, MIN_DF, Responses
-from spide_scverse._stats.across import least_squares
 from spide_scverse._stats.centring import typical
+from spide_scverse._stats.least_squares import least_squares
 from spide_scverse._stats.study import condition_regression
 
 

@@ -13,8 +13,8 @@ from spide_scverse._fit.cohort import Cohort
 from spide_scverse._fit.context import unit_design
 from spide_scverse._fit.leak_flags import MIN_PLAUSIBLE_RATE
 from spide_scverse._fit.plan import IndexPlan, Plan
-from spide_scverse._stats.across import Weighted, weigh
 from spide_scverse._stats.components import slope_variance
+from spide_scverse._stats.least_squares import Weighted, weigh
 from spide_scverse._stats.study import pooled_regression
 
 PSEUDO_COUNT = 0.5
@@ -47,8 +47,8 @@ class Levels:
             information = torch.tensor(precision[:, some].T, dtype=torch.float64)[..., None]
             return information[..., None], information * torch.tensor(values[:, some].T)[..., None]
 
-        design = unit_design(pooled_regression(cohort.study, cells.units, 1))
-        variance = slope_variance(*evidence(level, index.pilot), design)
+        design = unit_design(pooled_regression(cohort.study, cells.units))
+        variance = slope_variance(*evidence(level, index.pilot), design, torch.arange(len(index.pilot)))
         return cls(weigh(*evidence(level, genes), variance), weigh(*evidence(leaked, genes), variance), variance.item())
 
 

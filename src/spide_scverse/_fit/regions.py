@@ -9,14 +9,17 @@ import pandas as pd
 import torch
 
 from spide_scverse._arrays import Array, chunks, group_codes, group_means, members, per_group
+from spide_scverse._cells.block import Block
 from spide_scverse._cells.clusters import spatial_clusters
 from spide_scverse._cells.dispersion import Histogram
 from spide_scverse._cells.evidence import working_values
-from spide_scverse._cells.model import Block, Design, by_gene, laid_out, unpack
+from spide_scverse._cells.model import Design
+from spide_scverse._cells.packed import by_gene, unpack
 from spide_scverse._cells.solver import Solution, solve
 from spide_scverse._cells.spatial_glmm import Field, fit_field
 from spide_scverse._fit.cohort import RegionMethod
-from spide_scverse._stats.across import Contrasts, UnitDesign, Weighted, across_patients
+from spide_scverse._stats.across import Contrasts, across_patients
+from spide_scverse._stats.least_squares import UnitDesign, Weighted
 
 CPU = torch.device("cpu")
 MAX_ITER = 50
@@ -141,8 +144,7 @@ def _fit(
     columns -= group_means(section, columns)[section]
 
     def block(columns: Array, groups: Array) -> Block:
-        design = Design.of(columns, groups, groups, CPU)
-        return Block(design, laid_out(counts, design.slabs))
+        return Block.of(Design.of(columns, groups, groups, CPU), counts)
 
     solution = solve(
         block(columns if with_region else columns[:, :-1], section), histogram, MAX_ITER, TOLERANCE, offset=True
@@ -150,9 +152,9 @@ def _fit(
     fit = solution.coefficients
     slopes = torch.nn.functional.pad(fit.slopes, (0, 0, 0, int(not with_region)))
     at = replace(fit, intercepts=fit.intercepts[per_group(part, section)], slopes=slopes)
-    packed, score = working_values(block(columns, part), at.working())[2:]
+    packed, score = working_values(block(columns, part), at)[2:]
     kept = [0, *range(2, score.shape[1])]
-    information = by_gene(unpack(packed)[:, kept][:, :, kept])
+    information = unpack(packed)[:, :, kept][..., kept]
     return solution, _across_clusters(comparison, information, by_gene(score[:, kept]), bias_reduced)
 
 
@@ -169,7 +171,6 @@ def _across_clusters(
         ratio = information[..., 1:, :1] / (information[..., :1, :1] + 1e-9)
         information = information[..., 1:, 1:] - ratio * information[..., :1, 1:]
         score, matrix = score[..., 1:] - ratio[..., 0] * score[..., :1], matrix[:, 1:, n_sections:]
-    design = UnitDesign(
-        torch.tensor(matrix), torch.tensor([-1]), torch.tensor(group_codes(cluster)), bias_reduced=bias_reduced
-    )
+    dense, none, tested, clusters = map(torch.tensor, (matrix, np.empty((len(matrix), 0)), [-1], group_codes(cluster)))
+    design = UnitDesign(dense, none, tested, clusters, bias_reduced=bias_reduced)
     return across_patients(Weighted(information, score), design)

@@ -13,7 +13,8 @@ from spide_scverse._cells.evidence import Evidence
 from spide_scverse._fit.blocks import fit_cells, working_responses
 from spide_scverse._fit.context import Context, Genes, Shared
 from spide_scverse._fit.record import Fit
-from spide_scverse._stats.across import UnitDesign, Weighted, across_patients, mean_slopes, weigh
+from spide_scverse._stats.across import across_patients
+from spide_scverse._stats.least_squares import UnitDesign, Weighted, mean_slopes, weigh
 
 MIN_PRECISION = 1e-2
 BINS = 5

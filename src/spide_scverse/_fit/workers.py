@@ -12,7 +12,7 @@ from spide_scverse._fit.cohort import Resources
 from spide_scverse._fit.context import Context, Genes
 
 MIN_BLOCK_GENES = 8
-MAX_BLOCK_GENES = {"cpu": 256, "cuda": 4096}
+MAX_BLOCK_GENES = {"cpu": 512, "cuda": 4096}
 CPU_BLOCK_ELEMENTS = 2**24
 # A block holds its counts, weights and residuals in float32, and needs as much again to work in.
 CUDA_BYTES_PER_ELEMENT = 32

@@ -1,57 +1,47 @@
 """Variances between units, and the tests that trust a model of them in place of the sandwich."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
-from spide_scverse._stats.across import (
-    Contrasts,
-    LeastSquares,
-    UnitDesign,
-    Weighted,
-    across_patients,
-    gene_chunks,
-    least_squares,
-    weigh,
-)
+from spide_scverse._stats.across import Contrasts, across_patients, squared_overlaps
+from spide_scverse._stats.least_squares import LeastSquares, UnitDesign, Weighted, gene_chunks, least_squares, weigh
 
 # Each step's genes, and the cap on a gene's influence in SD. The first steps need only come near, but must go far.
 SCORING_STEPS = ((32, 100), (64, 4), (256, 4))
 MAX_VARIANCE = 10
 
 
-@dataclass(frozen=True)
-class _Moments:
-    """The mean of the squared residuals, and half their covariance, summed over units."""
-
-    expected: Tensor  # (genes, niches)
-    information: Tensor  # (genes, niches, niches)
-
-
-def slope_variance(information: Tensor, weighted_slopes: Tensor, design: UnitDesign) -> Tensor:
-    """The variance of each niche's slope between units, shared by the genes, with each gene's influence capped."""
+def slope_variance(information: Tensor, weighted_slopes: Tensor, design: UnitDesign, genes: Tensor) -> Tensor:
+    """The variance of each niche's slope between units, shared by these genes, with each one's influence capped."""
     variance = information.new_full(information.shape[-1:], 1e-3)
     free = torch.ones_like(variance, dtype=torch.bool)
-    by_information = information.diagonal(0, -2, -1).sum((1, 2)).argsort()
+    genes = genes[information.diagonal(0, -2, -1).sum((1, 2))[genes].argsort()]
     for n_genes, cap in SCORING_STEPS:
-        genes = by_information[:: max(len(information) // n_genes, 1)]
-        variance = scoring_step(information[genes], weighted_slopes[genes], design, variance, free, cap)
+        some = genes[:: max(len(genes) // n_genes, 1)]
+        variance = scoring_step(information, weighted_slopes, design, some, variance, free, cap)
     return variance
 
 
 def scoring_step(
-    information: Tensor, weighted_slopes: Tensor, design: UnitDesign, variance: Tensor, free: Tensor, cap: float = 1e9
+    information: Tensor,
+    weighted_slopes: Tensor,
+    design: UnitDesign,
+    genes: Tensor,
+    variance: Tensor,
+    free: Tensor,
+    cap: float = 1e9,
 ) -> Tensor:
     """One step of Fisher scoring for the `free` variances. Uncapped, it stops where Schall's update does: at REML."""
     score, curvature = torch.zeros_like(variance), torch.zeros_like(variance).diag()
-    for genes in gene_chunks(information, design):
-        weighted = weigh(information[genes], weighted_slopes[genes], variance)
+    for part in gene_chunks(len(genes), design):
+        weighted = weigh(information[genes[part]], weighted_slopes[genes[part]], variance)
         fit = least_squares(weighted, design)
-        moments = _moments(weighted, fit)
-        size = moments.information.diagonal(0, -2, -1).clamp_min(0).sqrt()
-        score += torch.minimum(fit.residual.square().sum(1) - moments.expected, cap * size).sum(0)
-        curvature += moments.information.sum(0)
+        expected, size, information_of_genes = _rough_moments(weighted, fit)
+        score += torch.minimum(fit.residual.square().sum(1) - expected, cap * size).sum(0)
+        curvature += information_of_genes.sum(0)
     moving = free & ((variance > 0) | (score > 0))
     curvature = curvature * torch.outer(moving, moving) + (1e-6 * (1 + curvature.diagonal().abs())).diag()
     return (variance + torch.linalg.solve_ex(curvature, score * moving)[0]).clamp(0, MAX_VARIANCE)
@@ -59,47 +49,59 @@ def scoring_step(
 
 def predict_units(information: Tensor, weighted_slopes: Tensor, design: UnitDesign, variance: Tensor) -> Tensor:
     """Each unit's fixed and random coefficients together (genes, units, niches)."""
-    predictions = []
-    for genes in gene_chunks(information, design):
-        fit = least_squares(weigh(information[genes], weighted_slopes[genes], variance), design)
-        fixed = fit.coefficients @ design.matrix.flatten(0, 1).T
-        predictions.append(fixed.view_as(fit.residual) + variance * fit.residual)
-    return torch.cat(predictions)
+    parts = gene_chunks(len(information), design)
+    fits = (least_squares(weigh(information[genes], weighted_slopes[genes], variance), design) for genes in parts)
+    return torch.cat([fit.fitted + variance * fit.residual for fit in fits])
 
 
 def satterthwaite_df(weighted: Weighted, design: UnitDesign, variance: Tensor, residual_df: float) -> Tensor:
     """The df (genes, tests) of the model's variances, were each gene to estimate its own scale and components."""
     parts, random = [], (variance > 0).nonzero()[:, 0]
-    for genes in gene_chunks(weighted.precision, design):
-        fit = least_squares(weighted[genes], design)
-        moments = _moments(weighted[genes], fit)
-        model = fit.inverse.diagonal(0, -2, -1)[:, design.tested]
-        gradient = (fit.weighted_design[:, :, random] @ fit.inverse[:, None, :, design.tested]).square().sum(1)
+    for genes in gene_chunks(len(weighted.precision), design):
+        fit, precision = least_squares(weighted[genes], design), weighted.precision[genes][:, :, random]
+        loading, tested = precision @ fit.whitened(), fit.root[:, design.tested]
+        expected, information = _moments(precision[..., random], loading)
+        gradient = (loading @ tested.mT[:, None]).square().sum(1) / tested.square().sum(-1)[:, None]
         # The overall scale is eliminated, which leaves it 1 / residual_df of its own.
-        with_scale = moments.expected[:, random, None]
-        information = moments.information[:, random][..., random] - with_scale * with_scale.mT / residual_df
+        with_scale = expected[..., None]
+        information -= with_scale * with_scale.mT / residual_df
         information.diagonal(0, -2, -1).add_(1e-12)
-        gradient = gradient / model[:, None] - with_scale / residual_df
+        gradient -= with_scale / residual_df
         parts.append(1 / (1 / residual_df + (gradient * torch.linalg.solve_ex(information, gradient)[0]).sum(1)))
     return torch.cat(parts)
 
 
 def residual_test(weighted: Weighted, design: UnitDesign) -> Contrasts:
     """For diagonal precisions: weighted least squares per niche, with the variance scaled by its residuals."""
-    fits = (least_squares(weighted[genes], design) for genes in gene_chunks(weighted.precision, design))
-    parts = [(fit.residual, ((fit.weighted_design @ fit.inverse[:, None]) * fit.matrix).sum((1, 3))) for fit in fits]
-    residual, n_fitted = (torch.cat(values) for values in zip(*parts, strict=True))
+    fits = (least_squares(weighted[genes], design) for genes in gene_chunks(len(weighted.precision), design))
+    parts = [(fit.residual, fit.whitened().square_().sum(-1)) for fit in fits]
+    residual, fitted_variance = (torch.cat(values) for values in zip(*parts, strict=True))
     precision = weighted.precision.diagonal(0, -2, -1)
-    df = ((precision > 0).sum(1) - n_fitted).round()
+    df = ((precision > 0).sum(1) - (precision * fitted_variance).sum(1)).round()
     scale = (residual.square() / precision.clamp_min(1e-30)).sum(1) / df
-    contrasts = across_patients(weighted, design)
+    contrasts = across_patients(weighted, design, with_df=False)
     return replace(contrasts, variance=contrasts.model_variance * scale, df=df)
 
 
-def _moments(weighted: Weighted, fit: LeastSquares) -> _Moments:
-    projected = (fit.weighted_design.flatten(1, 2) @ fit.inverse).view_as(fit.weighted_design)
-    explained = projected @ fit.weighted_design.mT
-    between_units = projected.permute(0, 2, 3, 1) @ fit.weighted_design.transpose(1, 2)
-    information = (weighted.precision * (weighted.precision - 2 * explained)).sum(1)
-    information += between_units.flatten(2) @ between_units.mT.flatten(2).mT
-    return _Moments((weighted.precision - explained).diagonal(0, -2, -1).sum(1), information)
+def _moments(precision: Tensor, loading: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean (genes, niches) of the squared residuals summed over units, and half their covariance.
+
+    `loading` is the precision times the whitened design.
+    """
+    explained = loading @ loading.mT
+    between_units = (loading.permute(0, 2, 3, 1) @ loading.transpose(1, 2)).flatten(2)
+    information = (precision * (precision - 2 * explained)).sum(1) + between_units @ between_units.mT
+    return (precision - explained).diagonal(0, -2, -1).sum(1), information
+
+
+def _rough_moments(weighted: Weighted, fit: LeastSquares) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean of `_moments`, the root of its information's diagonal, and that information, in niches³ not niches⁴.
+
+    The correlations only steer a step, so they are those that the residuals would have with nothing fitted.
+    """
+    own, loading = weighted.precision.diagonal(0, -2, -1), weighted.precision @ fit.whitened()
+    explained = vector_norm(loading, dim=-1).square_()
+    size = ((own * (own - 2 * explained)).sum(1) + squared_overlaps(loading)).clamp_min_(0).sqrt_()
+    unfitted = weighted.precision.square().sum(1)
+    scale = size / unfitted.diagonal(0, -2, -1).clamp_min(1e-30).sqrt()
+    return (own - explained).sum(1), size, unfitted.mul_(scale[:, None]).mul_(scale[..., None])

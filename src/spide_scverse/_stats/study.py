@@ -1,6 +1,6 @@
 """The study's design over units, and the regressions that it asks for in one index type."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -35,19 +35,19 @@ class Study:
 
 @dataclass(frozen=True)
 class Regression:
-    """Coefficient j multiplies `values[:, j]` in the slope on `niche[j]`. The last, one per niche, are tested."""
+    """Each column has a coefficient for the slope on each niche. Those of the last column are tested."""
 
-    values: Array  # (units, coefficients)
-    niche: Array  # (coefficients,)
+    columns: Array  # (units, columns)
     patient: Array  # (units,)
     paired: bool = False
+    levels: dict[int, Array] = field(default_factory=dict)  # by niche: one more column (units,), for its slope alone
 
 
-def pooled_regression(study: Study, units: Array, n_niches: int) -> Regression:
+def pooled_regression(study: Study, units: Array) -> Regression:
     """The mean slope of these units, at their mean covariates."""
     covariates = study.covariates[units]
     columns = np.column_stack([covariates - covariates.mean(0), np.ones(len(units))])
-    return Regression(*_for_each_niche(columns, n_niches), group_codes(study.patient[units]))
+    return Regression(columns, group_codes(study.patient[units]))
 
 
 def condition_regression(study: Study, contrast: Contrast, units: Array, level: Array) -> tuple[Regression, Array]:
@@ -64,22 +64,17 @@ def condition_regression(study: Study, contrast: Contrast, units: Array, level: 
     shifted = np.flatnonzero(np.abs(t) > MAX_NICHE_SHIFT_T)
     if not contrast.paired:
         columns = np.column_stack([np.ones(len(units)), columns])
-    values, niche = _for_each_niche(columns, level.shape[1])
-    levels = level[:, shifted] / level[:, shifted].std(0)
-    return Regression(np.hstack([levels, values]), np.append(shifted, niche), patient, contrast.paired), shift
+    levels = {niche: level[:, niche] / level[:, niche].std() for niche in shifted.tolist()}
+    return Regression(columns, patient, contrast.paired, levels), shift
 
 
-def mixed_regressions(study: Study, units: Array, n_terms: int) -> list[Regression]:
+def mixed_regressions(study: Study, units: Array) -> list[Regression]:
     """One model with the condition and the covariates, with its intercept last and then each contrast last."""
     ones, patient = np.ones((len(units), 1)), np.arange(len(units))
     designs = [np.column_stack([study.covariates, contrast.design])[units] for contrast in study.contrasts]
     centred = [columns - columns.mean(0) for columns in designs or [study.covariates[units]]]
     orders = [(centred[0], ones), *((ones, columns) for columns in centred[: len(designs)])]
-    return [Regression(*_for_each_niche(np.hstack(order), n_terms), patient) for order in orders]
-
-
-def _for_each_niche(columns: Array, n_niches: int) -> tuple[Array, Array]:
-    return columns.repeat(n_niches, 1), np.tile(np.arange(n_niches), columns.shape[1])
+    return [Regression(np.hstack(order), patient) for order in orders]
 
 
 def _last_coefficient(columns: Array, outcome: Array, df: int) -> tuple[Array, Array]:

@@ -4,8 +4,9 @@ from spide_scverse._fit.cohort import Method
 from spide_scverse._fit.context import Context
 from spide_scverse._fit.methods import mixed, tiled, two_stage
 from spide_scverse._fit.methods.cell_fit import CellFit
-from spide_scverse._stats.across import Contrasts, UnitDesign, Weighted, across_patients
+from spide_scverse._stats.across import Contrasts, across_patients
 from spide_scverse._stats.components import residual_test
+from spide_scverse._stats.least_squares import UnitDesign, Weighted
 
 ESTIMATORS = {
     "moderated": tiled.fit_blocks,

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from spide_scverse._cells.evidence import Evidence
-from spide_scverse._stats.across import UnitDesign, Weighted, weigh
+from spide_scverse._fit.context import Shared
 from spide_scverse._stats.components import slope_variance
+from spide_scverse._stats.least_squares import UnitDesign, Weighted, weigh
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,12 @@ class CellFit:
         return weigh(self.evidence.information, self.evidence.weighted_slopes, self.variance)
 
 
-def shared_variance(evidence: Evidence, design: UnitDesign, known: Tensor | None) -> Tensor:
-    return slope_variance(evidence.information, evidence.weighted_slopes, design) if known is None else known[1:]
+def shared_variance(evidence: Evidence, design: UnitDesign, shared: Shared, bandwidth: int) -> Tensor:
+    device = evidence.information.device
+    if shared.variances is not None:
+        return torch.tensor(shared.variances[bandwidth, 1:], device=device)
+    pilot = torch.tensor(shared.pilot, device=device)
+    return slope_variance(evidence.information, evidence.weighted_slopes, design, pilot)
 
 
 def drop_failures(evidence: Evidence, converged: Tensor) -> Tensor:

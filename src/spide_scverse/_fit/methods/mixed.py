@@ -10,14 +10,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from spide_scverse._arrays import join
+from spide_scverse._cells.block import Block
 from spide_scverse._cells.evidence import Evidence
-from spide_scverse._cells.model import Block
 from spide_scverse._cells.solver import Solution
 from spide_scverse._cells.units import UnitFit, refit_units
-from spide_scverse._fit.context import Context, unit_design
+from spide_scverse._fit.context import Context, Shared, unit_design
 from spide_scverse._fit.methods.cell_fit import CellFit, drop_failures
-from spide_scverse._stats.across import Contrasts, UnitDesign, Weighted, across_patients
+from spide_scverse._stats.across import Contrasts, across_patients
 from spide_scverse._stats.components import predict_units, satterthwaite_df, scoring_step
+from spide_scverse._stats.least_squares import UnitDesign, Weighted
 from spide_scverse._stats.study import mixed_regressions
 
 MAX_ROUNDS = 30
@@ -25,7 +26,7 @@ SETTLED = 1e-3
 
 
 def fit_blocks(
-    context: Context, bandwidth: int, blocks: list[Block], solutions: list[Solution], variance: Tensor | None
+    context: Context, bandwidth: int, blocks: list[Block], solutions: list[Solution], shared: Shared
 ) -> CellFit:
     """Penalised quasi-likelihood, with variance components that these genes set if there are none yet."""
     settings, designs = context.settings, _mixed_designs(context)
@@ -40,17 +41,16 @@ def fit_blocks(
 
         return [refit_units(*pair, target, settings.max_iter, settings.tol) for pair in zip(blocks, fits, strict=True)]
 
-    if variance is not None:
-        variance = torch.cat([variance[:1], variance.new_zeros(n_nuisance), variance[1:]])
+    if shared.variances is not None:
+        variance = torch.tensor(np.insert(shared.variances[bandwidth], 1, np.zeros(n_nuisance)), device=context.device)
         fits = refit(fits, variance)
     else:
         variance, usable = 1e-2 * is_free.double(), torch.cat([solution.converged for solution in solutions])
+        pilot = torch.tensor(shared.pilot, device=context.device)
         for number in range(MAX_ROUNDS):
-            fit, before = join(fits, torch.cat), variance
-            sound = fit[usable]
-            variance = _settle(
-                partial(scoring_step, sound.information, sound.weighted_slopes, designs[0], free=is_free), variance
-            )
+            fit, before, sound = join(fits, torch.cat), variance, pilot[usable[pilot]]
+            step = partial(scoring_step, fit.information, fit.weighted_slopes, designs[0], sound, free=is_free)
+            variance = _settle(step, variance)
             fits = refit(fits, variance)
             usable = torch.cat([fit.converged for fit in fits])
             if number and _settled(before, variance):
@@ -64,11 +64,11 @@ def fit_blocks(
 def wald_test(context: Context, fit: CellFit, weighted: Weighted, design: UnitDesign) -> Contrasts:
     """Of the intercept and then the niches, with the model's own variances."""
     settings, cells, found = context.settings, context.cells, across_patients(weighted, design, with_df=False)
-    residual_df = max(len(cells.rows) - design.matrix.shape[-1], 1)
+    residual_df = max(len(cells.rows) - design.n_coefficients, 1)
     if settings.df_method == "satterthwaite":
         df = satterthwaite_df(weighted, design, fit.variance, residual_df)
     elif settings.random == "slope" or (settings.random == "intercept" and context.study.contrasts):
-        df = torch.full_like(found.df, len(cells.units) - int(torch.linalg.matrix_rank(design.matrix[:, -1])))
+        df = torch.full_like(found.df, len(cells.units) - int(torch.linalg.matrix_rank(design.dense[:, -1])))
     else:
         df = torch.full_like(found.df, residual_df)
     return replace(found, variance=found.model_variance, df=df)
@@ -81,13 +81,14 @@ def _mixed_designs(context: Context) -> list[UnitDesign]:
     common = np.zeros((len(level), 1 + n_nuisance + n_niches, n_nuisance))
     common[:, 0], common[:, 1 : 1 + n_nuisance] = level, np.eye(n_nuisance)
     designs = []
-    for regression in mixed_regressions(context.study, cells.units, 1 + n_niches):
-        design = unit_design(regression, context.device)
-        rows = torch.cat([design.matrix[:, :1], pad(design.matrix[:, 1:], (0, 0, n_nuisance, 0))], 1)
+    for regression in mixed_regressions(context.study, cells.units):
+        design = unit_design(regression, 1 + n_niches, context.device)
+        terms = design.matrix()
+        rows = torch.cat([terms[:, :1], pad(terms[:, 1:], (0, 0, n_nuisance, 0))], 1)
         matrix = torch.cat([torch.as_tensor(common, device=context.device), rows], 2)
-        ridge = np.pad(context.settings.ridge * (regression.niche > 0.0), (n_nuisance, 0))
-        penalty = torch.as_tensor(ridge, device=context.device)
-        designs.append(replace(design, matrix=matrix, tested=design.tested + n_nuisance, ridge=penalty))
+        is_slope = np.pad(np.arange(design.n_coefficients) % (1 + n_niches), (n_nuisance, 0)).clip(0, 1.0)
+        ridge = torch.as_tensor(context.settings.ridge * is_slope, device=context.device)
+        designs.append(replace(design.with_matrix(matrix), tested=design.tested + n_nuisance, ridge=ridge))
     return designs
 
 

@@ -1,18 +1,17 @@
 """The cell fit of the moderated and sandwich methods."""
 
 import torch
-from torch import Tensor
 
 from spide_scverse._arrays import join
+from spide_scverse._cells.block import Block
 from spide_scverse._cells.evidence import Tiles, unit_evidence
-from spide_scverse._cells.model import Block
 from spide_scverse._cells.solver import Solution
-from spide_scverse._fit.context import Context
+from spide_scverse._fit.context import Context, Shared
 from spide_scverse._fit.methods.cell_fit import CellFit, drop_failures, shared_variance
 
 
 def fit_blocks(
-    context: Context, bandwidth: int, blocks: list[Block], solutions: list[Solution], variance: Tensor | None
+    context: Context, bandwidth: int, blocks: list[Block], solutions: list[Solution], shared: Shared
 ) -> CellFit:
     """One scoring step from the condition-blind fit, with a random intercept per tile."""
     cells, n_niches = context.cells, len(context.cells.niches[bandwidth].sd)
@@ -21,5 +20,5 @@ def fit_blocks(
     evidence = join([unit_evidence(b, tiles, fit, n_niches) for b, fit in zip(blocks, fits, strict=True)], torch.cat)
     converged = drop_failures(evidence, torch.cat([solution.converged for solution in solutions]))
     dispersion, designs = torch.cat([fit.dispersion for fit in fits]), context.unit_designs(bandwidth)
-    variance = shared_variance(evidence, designs[0], variance)
+    variance = shared_variance(evidence, designs[0], shared, bandwidth)
     return CellFit(evidence, converged, dispersion, torch.ones_like(dispersion), designs, variance)

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from spide_scverse._arrays import join
+from spide_scverse._cells.block import Block
 from spide_scverse._cells.evidence import Evidence
-from spide_scverse._cells.model import Block
 from spide_scverse._cells.solver import Solution
 from spide_scverse._cells.units import UnitFit, linear_units, refit_units
-from spide_scverse._fit.context import Context
+from spide_scverse._fit.context import Context, Shared
 from spide_scverse._fit.methods.cell_fit import CellFit, drop_failures, shared_variance
 
 OWN_FIT_RIDGE = 1.0
@@ -16,7 +16,7 @@ MIN_PRECISION = 0.05
 
 
 def fit_blocks(
-    context: Context, bandwidth: int, blocks: list[Block], solutions: list[Solution], variance: Tensor | None
+    context: Context, bandwidth: int, blocks: list[Block], solutions: list[Solution], shared: Shared
 ) -> CellFit:
     """Each unit's slopes from its own cells alone, with a precision for each."""
     if context.settings.is_linear:
@@ -26,7 +26,7 @@ def fit_blocks(
     fit, designs = join(fits, torch.cat), context.unit_designs(bandwidth)
     evidence = _one_at_a_time(fit, len(designs[0].tested))
     converged = drop_failures(evidence, fit.converged)
-    variance = shared_variance(evidence, designs[0], variance)
+    variance = shared_variance(evidence, designs[0], shared, bandwidth)
     return CellFit(evidence, converged, fit.dispersion, fit.working_dispersion, designs, variance)
 
 

@@ -1,0 +1,104 @@
+"""A block of genes, and passes over its cells.
+
+Each call to torch hands the interpreter to another thread, so a pass makes few: all views are cut beforehand.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import repeat
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from spide_scverse._arrays import Array
+from spide_scverse._cells.model import Coefficients, Design, Leak
+
+LOG2_MEAN_LIMIT = 40
+
+
+@dataclass(frozen=True)
+class Run:
+    """Some slabs of a block."""
+
+    stratum: Tensor  # (slabs,)
+    counts: Tensor  # (slabs, length, genes)
+    columns: Tensor  # (1 + slopes, slots)
+    is_cell: Tensor  # (1, slots)
+    by_slot: Tensor  # (slabs, length, 1 + slopes)
+    by_column: Tensor  # (slabs, 1 + slopes, length)
+
+    def products(self, left: Tensor, right: Tensor) -> Tensor:
+        """Products of pairs of columns (pairs, slots)."""
+        return self.columns.index_select(0, left).mul_(self.columns.index_select(0, right))
+
+    def add(self, totals: Tensor, values: Tensor, axis: int = 0) -> None:
+        """Add a value per slab to its stratum's total."""
+        totals.index_add_(axis, self.stratum, values.double())
+
+    def project(self, totals: Tensor, values: Tensor) -> None:
+        """Add each column's product with `values` (..., slabs, length, genes) to (..., strata, 1 + slopes, genes)."""
+        self.add(totals, self.by_column @ values, -3)
+
+
+@dataclass(frozen=True)
+class Block:
+    """The counts of a block of genes, with the model for them."""
+
+    design: Design
+    counts: Tensor  # (slabs, length, genes)
+    totals: Tensor  # (strata, genes)
+    leak: Leak | None = None
+
+    @classmethod
+    def of(cls, design: Design, counts: Array, leak: Leak | None = None) -> Self:
+        """From counts (cells, genes)."""
+        item = design.slabs.item
+        padded = counts.take(item.ravel(), 0, mode="clip")
+        padded[item.ravel() == len(counts)] = 0
+        laid_out = torch.as_tensor(padded, device=design.columns.device).float().view(*item.shape, -1)
+        return cls(design, laid_out, design.slabs.total(laid_out.sum(1)), leak)
+
+    @property
+    def n_genes(self) -> int:
+        return self.counts.shape[-1]
+
+    def take(self, genes: Tensor) -> Self:
+        leak = self.leak and replace(self.leak, profile=self.leak.profile[..., genes])
+        counts = self.counts.gather(2, genes.expand(*self.counts.shape[:2], -1))
+        return replace(self, counts=counts, totals=self.totals[:, genes], leak=leak)
+
+    def split(self, values: Tensor) -> tuple[Tensor, ...]:
+        """Values (slabs, ...) by run."""
+        return values.split_with_sizes(self._slabs_per_run)
+
+    @cached_property
+    def _slabs_per_run(self) -> list[int]:
+        runs = self.design.slabs.runs(max(self.n_genes, self.design.upper.shape[1] // 4))
+        return [run.stop - run.start for run in runs]
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        columns, slots = self.design.columns, [n * self.counts.shape[1] for n in self._slabs_per_run]
+        flat = (rows.flatten(1).split_with_sizes(slots, 1) for rows in (columns, columns[:1]))
+        by_slab = map(self.split, (columns.permute(1, 2, 0), columns.transpose(0, 1)))
+        return list(map(Run, self.split(self.design.slabs.group), self.split(self.counts), *flat, *by_slab))
+
+    def leak_factors(self, rate: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each run, two matrices whose product is the counts that would leak at these rates (units,)."""
+        assert self.leak is not None
+        unit = self.design.unit[self.design.slabs.group]
+        profile = (self.leak.profile * rate[:, None, None]).index_select(0, unit)
+        return zip(self.split(self.leak.reach), self.split(profile), strict=True)
+
+    def means(self, at: Coefficients) -> Iterator[tuple[Run, Tensor, Tensor]]:
+        """Each run with its cells' own means, and those with the leaked counts: the same tensor where nothing leaks."""
+        # Base 2 has the quicker exponential.
+        by_stratum = torch.cat([at.intercepts[:, None], at.slopes.expand(len(at.intercepts), -1, -1)], 1)
+        by_slab = by_stratum.div_(math.log(2)).float().index_select(0, self.design.slabs.group)
+        leaks = repeat(None) if self.leak is None else self.leak_factors(self.leak.rate)
+        for run, coefficients, leak in zip(self.runs, self.split(by_slab), leaks, strict=False):
+            own = torch.bmm(run.by_slot, coefficients).clamp_(-LOG2_MEAN_LIMIT, LOG2_MEAN_LIMIT).exp2_()
+            yield run, own, own if leak is None else torch.baddbmm(own, *leak)

@@ -1,0 +1,35 @@
+"""Symmetric matrices kept as their upper triangles, row by row, with the genes last: (..., pairs, genes)."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def triangle(n: int, device: torch.device) -> Tensor:
+    """The row and the column of each pair (2, pairs)."""
+    return torch.triu_indices(n, n, device=device)
+
+
+def unpack(packed: Tensor) -> Tensor:
+    """The whole matrices, with the genes first: (genes, ..., n, n)."""
+    n, rows = math.isqrt(2 * packed.shape[-2]), by_gene(packed)
+    left, right = triangle(n, packed.device)
+    pair = left.new_empty((n, n))
+    pair[left, right] = pair[right, left] = torch.arange(len(left), device=left.device)
+    return rows.gather(-1, pair.flatten().expand(*rows.shape[:-1], -1)).unflatten(-1, (n, n))
+
+
+def by_gene(values: Tensor) -> Tensor:
+    """With the genes' axis moved from last to first."""
+    return values.flatten(0, -2).T.contiguous().unflatten(1, values.shape[:-1])
+
+
+def absorb_first(packed: Tensor, score: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
+    """Eliminate the first coefficient in place, from information (groups, pairs, genes) and score (groups, n, ...)."""
+    n = score.shape[1]
+    first, rest = packed[:, 1:n], packed[:, n:]
+    ratio = first / (packed[:, :1] + ridge)
+    for i, row in enumerate(rest.split(list(range(n - 1, 0, -1)), 1)):
+        row.addcmul_(ratio[:, i : i + 1], first[:, i:], value=-1)
+    return rest, score[:, 1:].addcmul_(ratio, score[:, :1], value=-1)
