@@ -25,7 +25,7 @@ from spide_scverse._arrays import chunks
 from spide_scverse._cells.block import Block
 from spide_scverse._cells.dispersion import Histogram
 from spide_scverse._cells.model import Design
-from spide_scverse._cells.solver import head_start, solve
+from spide_scverse._cells.solver import solve_bandwidths
 from spide_scverse._fit.cohort import Settings
 from spide_scverse._fit.workers import block_size
 
@@ -58,7 +58,7 @@ def our_solver(counts, columns, section):
     design = Design.of(columns, section, section, CPU)
     for genes in chunks(counts.shape[1], block_size(len(counts), CPU)):
         block, histogram = Block.of(design, counts[:, genes]), Histogram.of(counts[:, genes], CPU)
-        solve(block, histogram, Settings.max_iter, Settings.tol, head_start(block, histogram, columns.shape[1] - 1))
+        solve_bandwidths([block], histogram, Settings.max_iter, Settings.tol, columns.shape[1] - 1)
 
 
 def polish_nb(counts, columns, section):

@@ -28,11 +28,10 @@ def members(groups: Array, n_groups: int = 0) -> list[Array]:
     return np.split(order, np.cumsum(sizes)[:-1])[1:]
 
 
-def membership(groups: Array, n_groups: int = 0) -> sparse.csr_array:
-    """The groups-by-items indicator matrix. A negative code belongs to none."""
-    items = np.flatnonzero(groups >= 0)
-    shape = (max(n_groups, groups.max(initial=-1) + 1), len(groups))
-    return sparse.csr_array((np.ones(len(items)), (groups[items], items)), shape=shape)
+def membership(groups: Array) -> sparse.csc_array:
+    """The groups-by-items indicator matrix."""
+    parts = np.ones(len(groups)), groups, np.arange(len(groups) + 1)
+    return sparse.csc_array(parts, shape=(groups.max(initial=-1) + 1, len(groups)))
 
 
 def group_means(groups: Array, values: Array) -> Array:

@@ -11,7 +11,7 @@ from distributed import Client, LocalCluster, WorkerPlugin
 from helpers import analyse, assert_same_results, simulate
 
 import spide_scverse as spide
-from spide_scverse._cells import evidence, slabs, solver
+from spide_scverse._cells import evidence, slabs, solver, sums
 from spide_scverse._cells.block import Block
 from spide_scverse._cells.model import Coefficients, Design, Leak
 from spide_scverse._data.cohort import read_again
@@ -75,13 +75,13 @@ def test_gene_sets_and_nulls_run_on_a_cluster(clean, client):
 def test_blocks_shrink_when_the_device_runs_out_of_memory(adata, clean, monkeypatch):
     sizes = []
 
-    def solve(block, *arguments, **keywords):
-        sizes.append(block.n_genes)
-        if block.n_genes > 12:
+    def solve(same_genes, *arguments):
+        sizes.append(same_genes[0].n_genes)
+        if same_genes[0].n_genes > 12:
             raise torch.OutOfMemoryError
-        return solver.solve(block, *arguments, **keywords)
+        return solver.solve_bandwidths(same_genes, *arguments)
 
-    monkeypatch.setattr(blocks, "solve", solve)
+    monkeypatch.setattr(blocks, "solve_bandwidths", solve)
     assert_same_results(analyse(adata), clean)
     assert set(sizes) == {40, 20, 10}
 
@@ -91,9 +91,9 @@ def test_the_users_reduced_precision_is_set_aside_and_restored(adata, monkeypatc
 
     def solve(*arguments, **keywords):
         seen.add(torch.backends.cuda.matmul.fp32_precision)
-        return solver.solve(*arguments, **keywords)
+        return solver.solve_bandwidths(*arguments, **keywords)
 
-    monkeypatch.setattr(blocks, "solve", solve)
+    monkeypatch.setattr(blocks, "solve_bandwidths", solve)
     torch.backends.cuda.matmul.fp32_precision = "tf32"
     analyse(adata)
     after, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "none"
@@ -114,7 +114,7 @@ def test_passes_over_the_cells_never_wait_for_the_device(clean, monkeypatch):
     leak = Leak(design.slabs.spread(cells.reach), torch.tensor(genes.profile, device=meta), torch.ones(8, device=meta))
     block = Block.of(design, genes.counts, leak)
     at = Coefficients(*(torch.zeros(shape, dtype=torch.float64, device=meta) for shape in [(8, 40), (4, 40), 40]))
-    assert len(block.runs) > 1 and solver._accumulate(block, at).products.shape == (40, 4, 4)
+    assert len(block.runs) > 1 and sums.accumulate([block], at)[0].products.shape == (40, 4, 4)
     tiles = evidence.Tiles.of(cells.tiles(0), cells.stratum, design)
     assert evidence.unit_evidence(block, tiles, at, 3).information.shape == (40, 8, 3, 3)
 

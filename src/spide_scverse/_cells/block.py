@@ -10,6 +10,7 @@ from functools import cached_property
 from itertools import repeat
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,7 +59,8 @@ class Block:
         item = design.slabs.item
         padded = counts.take(item.ravel(), 0, mode="clip")
         padded[item.ravel() == len(counts)] = 0
-        laid_out = torch.as_tensor(padded, device=design.columns.device).float().view(*item.shape, -1)
+        laid_out = torch.as_tensor(padded, device=design.columns.device).view(*item.shape, -1)
+        laid_out = per_count(laid_out.shape, laid_out.device).copy_(laid_out)
         return cls(design, laid_out, design.slabs.total(laid_out.sum(1)), leak)
 
     @property
@@ -67,7 +69,8 @@ class Block:
 
     def take(self, genes: Tensor) -> Self:
         leak = self.leak and replace(self.leak, profile=self.leak.profile[..., genes])
-        counts = self.counts.gather(2, genes.expand(*self.counts.shape[:2], -1))
+        by_slot = genes.expand(*self.counts.shape[:2], -1)
+        counts = torch.gather(self.counts, 2, by_slot, out=per_count(by_slot.shape, by_slot.device))
         return replace(self, counts=counts, totals=self.totals[:, genes], leak=leak)
 
     def split(self, values: Tensor) -> tuple[Tensor, ...]:
@@ -102,3 +105,12 @@ class Block:
         for run, coefficients, leak in zip(self.runs, self.split(by_slab), leaks, strict=False):
             own = torch.bmm(run.by_slot, coefficients).clamp_(-LOG2_MEAN_LIMIT, LOG2_MEAN_LIMIT).exp2_()
             yield run, own, own if leak is None else torch.baddbmm(own, *leak)
+
+
+def per_count(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """An empty float32 array as large as a block. Numpy asks for huge pages, which are far quicker to touch first."""
+    return (
+        torch.from_numpy(np.empty(shape, np.float32))
+        if device.type == "cpu"
+        else torch.empty(shape, device=device, dtype=torch.float32)
+    )

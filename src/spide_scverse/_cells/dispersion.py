@@ -9,8 +9,8 @@ from torch import Tensor
 
 from spide_scverse._arrays import Array, chunks
 
-SMALL_COUNTS = 256
-TALLY_ELEMENTS = 2**17
+SMALL_COUNTS = 1024
+TALLY_ELEMENTS = 2**19
 MIN_DISPERSION = 1e-3
 MAX_DISPERSION = 1e3
 
@@ -29,20 +29,19 @@ class Histogram:
     def of(cls, counts: Array, device: torch.device) -> Self:
         """From whole numbers (cells, genes). Small ones are tallied, and the few large ones sorted."""
         n_cells, n_genes = counts.shape
-        table, large = np.zeros(SMALL_COUNTS * n_genes, int), [np.empty(0, int)]
+        n_small = min(int(counts.max(initial=0)) + 1, SMALL_COUNTS)
+        table, large = np.zeros(n_small * n_genes, int), [np.empty(0, int)]
         for cells in chunks(n_cells, TALLY_ELEMENTS // n_genes):
-            key = counts[cells].astype(np.min_scalar_type(len(table) - 1) if counts.dtype == np.uint8 else np.intp)
+            key: Array = counts[cells].astype(np.int32 if counts.itemsize <= 2 and n_genes < 2**15 else np.intp)
             key *= n_genes
             key += np.arange(n_genes, dtype=key.dtype)
-            if counts.dtype != np.uint8:
-                large.append(key[key >= len(table)])
-                key[key >= len(table)] = 0
-            tally = np.bincount(key.ravel())
-            table[: len(tally)] += tally
-        small, (rare, times) = (
-            n_genes + np.flatnonzero(table[n_genes:]),
-            np.unique(np.hstack(large), return_counts=True),
-        )
+            if n_small == SMALL_COUNTS:
+                is_large = key >= len(table)
+                large.append(key[is_large])
+                key[is_large] = 0
+            table += torch.from_numpy(key).flatten().bincount(minlength=len(table)).numpy()
+        small = n_genes + np.flatnonzero(table[n_genes:])
+        rare, times = np.unique(np.hstack(large), return_counts=True)
         count, gene = np.divmod(np.append(small, rare), n_genes)
         parts = gene, count.astype(float), np.append(table[small], times).astype(float)
         gene_of, count_of, frequency = (torch.as_tensor(part, device=device) for part in parts)

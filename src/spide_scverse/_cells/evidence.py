@@ -6,11 +6,10 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.linalg import vecdot
 from torch.nn.functional import embedding_bag
 
 from spide_scverse._arrays import Array, per_group
-from spide_scverse._cells.block import Block
+from spide_scverse._cells.block import Block, per_count
 from spide_scverse._cells.model import Coefficients, Design
 from spide_scverse._cells.packed import absorb_first, by_gene, unpack
 from spide_scverse._cells.slabs import Slabs
@@ -74,12 +73,12 @@ def unit_evidence(block: Block, tiles: Tiles, fit: Coefficients, n_niches: int) 
     variance = _tile_variance(tile_weight, tile_residual, information[tiles.slabs.group, :1].float())
 
     n_columns = len(design.columns)
-    for run in tiles.slabs.runs(block.n_genes * n_columns // 4):
+    for run in tiles.slabs.runs(block.n_genes * n_columns // 2):
         sums, stratum = tiles.sums(weights, run, n_columns), tiles.slabs.group[run]
-        shrunk = sums * (-variance / (1 + variance * sums[0]))
-        pairs = torch.cat([vecdot(column, sums[i:], dim=2) for i, column in enumerate(shrunk.split(1))])
-        information.index_add_(0, stratum, pairs.double().transpose(0, 1))
-        score.index_add_(0, stratum, (shrunk * tile_residual[run]).sum(2).double().transpose(0, 1))
+        shrinkage, products = -variance / (1 + variance * sums[0]), torch.empty_like(sums)
+        pairs = [torch.mul(row * shrinkage, sums[i:], out=products[i:]).sum(2) for i, row in enumerate(sums.unbind())]
+        information.index_add_(0, stratum, torch.cat(pairs).double().transpose(0, 1))
+        score.index_add_(0, stratum, sums.mul_(shrinkage * tile_residual[run]).sum(2).double().transpose(0, 1))
 
     # A stratum with no counts says nothing of slopes, even where leakage predicts some.
     has_counts = (block.totals > 0)[:, None]
@@ -95,7 +94,7 @@ def unit_evidence(block: Block, tiles: Tiles, fit: Coefficients, n_niches: int) 
 def working_values(block: Block, at: Coefficients) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each cell's weight and residual, and each stratum's packed information and score for independent cells."""
     design, dispersion, (left, right) = block.design, at.dispersion.float(), block.design.upper
-    weights, residuals = torch.empty_like(block.counts), torch.empty_like(block.counts)
+    weights, residuals = (per_count(block.counts.shape, block.counts.device) for _ in range(2))
     information, score = (design.slabs.zeros(n, block.n_genes) for n in (len(left), len(design.columns)))
     for (run, own, mean), weight, residual in zip(
         block.means(at), *map(block.split, (weights, residuals)), strict=True
@@ -111,9 +110,12 @@ def working_values(block: Block, at: Coefficients) -> tuple[Tensor, Tensor, Tens
 def _tile_variance(weight: Tensor, residual: Tensor, stratum_weight: Tensor) -> Tensor:
     """The variance of the tiles' intercepts for each gene, by weighted moments."""
     free = (1 - weight / stratum_weight.clamp_min(1e-20)).clamp_min_(0).mul_(weight)
-    excess, exposure = residual.square().sub_(free), free.mul_(weight)
-    variance = weight.new_zeros(weight.shape[-1])
+    terms, damping, damped = (per_count((n, *weight.shape), weight.device) for n in (2, 1, 2))
+    torch.square(residual, out=terms[0]).sub_(free)
+    torch.mul(free, weight, out=terms[1])
+    variance, one = weight.new_zeros(weight.shape[-1]), weight.new_ones((1, 1, 1, 1))
     for _ in range(TILE_VARIANCE_STEPS):
-        damping = (weight * variance).add_(1).square_()
-        variance = ((excess / damping).sum((0, 1)) / (exposure / damping).sum((0, 1)).clamp_min(1e-6)).clamp(0, 10)
+        torch.addcmul(one, weight, variance, out=damping).square_()
+        excess, exposure = torch.div(terms, damping, out=damped).flatten(1, 2).sum(1)
+        variance = (excess / exposure.clamp_min(1e-6)).clamp_(0, 10)
     return variance

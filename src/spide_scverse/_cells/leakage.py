@@ -5,11 +5,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from spide_scverse._arrays import Array, shares
 from spide_scverse._cells.block import Block
 from spide_scverse._cells.dispersion import Histogram
 from spide_scverse._cells.model import Coefficients, Leak
 from spide_scverse._cells.packed import unpack
-from spide_scverse._cells.solver import LEAK_RIDGE, Hessian, head_start, solve
+from spide_scverse._cells.solver import LEAK_RIDGE, Hessian, solve, solve_bandwidths
 
 MAX_ROUNDS = 8
 SETTLED = 0.005
@@ -19,10 +20,11 @@ MAX_PENDING_GAIN_PER_CELL = 0.5
 
 def leak_rates(block: Block, leak: Leak, histogram: Histogram, n_niches: int) -> Tensor:
     """Alternate Newton steps for the genes with scoring steps for the rates, shrunk to their common value."""
-    fit = solve(block, histogram, 1, 0, head_start(block, histogram, n_niches)).coefficients
+    fit = solve_bandwidths([block], histogram, 1, 0, n_niches)[0].coefficients
     for _ in range(MAX_ROUNDS):
         score, information, taken_up = _profile_score(replace(block, leak=leak), leak, fit, histogram.n_cells)
-        rate = _shrink(leak.rate + torch.linalg.solve(information, score), 1 / information.diagonal()).clamp(0, 1)
+        alone = torch.stack([leak.rate + torch.linalg.solve(information, score), 1 / information.diagonal()])
+        rate = alone.new_tensor(_shrink(*alone.cpu().numpy()).clip(0, 1))
         change, leak = rate - leak.rate, replace(leak, rate=rate.float())
         if change.abs().max() < SETTLED:
             break
@@ -65,12 +67,11 @@ def _profile_score(block: Block, leak: Leak, at: Coefficients, n_cells: int) -> 
     return design.per_unit(score)[:, sound].sum(1), (alone + 1).diag() - shared, taken_up
 
 
-def _shrink(alone: Tensor, variance: Tensor) -> Tensor:
+def _shrink(alone: Array, variance: Array) -> Array:
     """Random-effects estimates of the rates, with a moment estimate of their spread."""
-    spread = variance.new_zeros(())
+    spread = 0.0
     for _ in range(3):
-        weight = 1 / (variance + spread)
-        weight = weight / weight.sum()
+        weight = shares(1 / (variance + spread))
         common = weight @ alone
-        spread = (weight @ ((alone - common) ** 2 - variance)).clamp_min(0)
+        spread = max(weight @ ((alone - common) ** 2 - variance), 0)
     return common + (alone - common) * spread / (spread + variance)

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from spide_scverse._cells.block import Block
 from spide_scverse._cells.dispersion import MAX_DISPERSION, MIN_DISPERSION, Histogram, dispersion_step
 from spide_scverse._cells.model import Coefficients
-from spide_scverse._cells.packed import unpack
+from spide_scverse._cells.sums import Sums, accumulate
 
 # Enough to keep the optimum finite where a stratum has no counts or a column separates them, too little to move it.
 PSEUDO_COUNT = 1e-4
@@ -53,16 +53,6 @@ class Solution:
     converged: Tensor  # (genes,)
 
 
-@dataclass(frozen=True)
-class Sums:
-    """What one pass over the cells gives."""
-
-    scores: Tensor  # (strata, 1 + slopes, genes)
-    weights: Tensor  # (strata, 1 + slopes, genes)
-    products: Tensor  # (genes, slopes, slopes)
-    for_dispersion: Tensor  # (4, genes)
-
-
 def solve(
     block: Block,
     histogram: Histogram,
@@ -71,6 +61,7 @@ def solve(
     start: Coefficients | None = None,
     n_held: int = 0,
     offset: bool = False,
+    at_start: Sums | None = None,
 ) -> Solution:
     """Fit each gene until a step promises less than `tol` in twice its log-likelihood, and take that step.
 
@@ -92,7 +83,8 @@ def solve(
         current = solution[:, active]
         at = _split(current, len(totals))
         # The first step changes the curvature little, so the second pass saves a third of its work and keeps it.
-        sums = _accumulate(block, at, curvature if iteration == 1 else None)
+        known = at_start if iteration == 0 else None
+        sums = known or accumulate([block], at, curvature if iteration == 1 else None)[0]
         curvature = sums.weights, sums.products
         if iteration == 0 and n_held:
             ridge[-n_held:] += _hold(*_linearise(sums, at, pseudo_count, ridge))[-n_held:]
@@ -118,8 +110,19 @@ def solve(
     return Solution(_split(solution, len(totals)), converged)
 
 
-def head_start(block: Block, histogram: Histogram, n_niches: int) -> Coefficients:
-    """A step of the fit without the niches, which is cheap and serves every bandwidth."""
+def solve_bandwidths(
+    blocks: list[Block], histogram: Histogram, max_iter: int, tol: float, n_niches: int, hold: bool = False
+) -> list[Solution]:
+    """Blocks that differ only in their last columns, the niches. They share a start, and the first pass from it."""
+    start = _without_niches(blocks[0], histogram, n_niches)
+    return [
+        solve(block, histogram, max_iter, tol, start, n_niches * hold, at_start=sums)
+        for block, sums in zip(blocks, accumulate(blocks, start), strict=True)
+    ]
+
+
+def _without_niches(block: Block, histogram: Histogram, n_niches: int) -> Coefficients:
+    """A step of the fit without the niches, which is cheap."""
     fit = solve(replace(block, design=block.design.without(n_niches)), histogram, 1, 0).coefficients
     return replace(fit, slopes=pad(fit.slopes, (0, 0, 0, n_niches)))
 
@@ -184,31 +187,3 @@ def _newton_step(
         torch.cat([intercepts, slopes, dispersion[None]]),
         (MAX_RMS_STEP / rms_step).clamp_max(1),
     )
-
-
-def _accumulate(block: Block, at: Coefficients, curvature: tuple[Tensor, Tensor] | None = None) -> Sums:
-    """One pass over the cells: float32 within a run, float64 between runs."""
-    design, dispersion, (left, right) = block.design, at.dispersion.float(), block.design.slope_pairs
-    zeros = at.dispersion.new_zeros
-    projected = zeros((1 if curvature else 2, design.slabs.n_groups, len(design.columns), block.n_genes))
-    products, dispersion_sums = zeros((len(left), block.n_genes)), zeros((4, 1, block.n_genes))
-    for run, own, mean in block.means(at):
-        terms = own.new_empty((4, *own.shape))
-        residual, observed, log_inflation, weight = terms.unbind()
-        torch.mul(mean, dispersion, out=log_inflation)
-        torch.add(log_inflation, 1, out=weight)
-        log_inflation.log1p_()
-        torch.sub(run.counts, mean, out=residual).div_(weight)
-        torch.div(mean, weight, out=weight)
-        torch.mul(residual, weight, out=observed)
-        torch.addcmul(weight, observed, dispersion, out=observed)
-        dispersion_sums += run.is_cell @ terms.flatten(1, 2)
-        terms = terms[: len(projected)]
-        if block.leak is not None:
-            terms *= own.div_(mean)
-        if curvature is None:
-            if block.leak is not None:
-                observed *= own
-            products += run.products(left, right) @ observed.flatten(0, 1)
-        run.project(projected, terms)
-    return Sums(projected[0], *curvature or (projected[1], unpack(products)), dispersion_sums[:, 0])

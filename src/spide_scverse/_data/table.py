@@ -54,8 +54,9 @@ def texts(labels: Any) -> list[str] | None:
 
 def as_labels(values: pd.Series) -> pd.Categorical:
     """Text categories in the column's own order, with none unused."""
-    original = pd.Categorical(values).remove_unused_categories()
-    names = [text(category) for category in original.categories]
+    original = pd.Categorical(values)
+    used = np.bincount(original.codes + np.intp(1), minlength=len(original.categories) + 1)[1:]
+    names = [text(category) if n else "" for category, n in zip(original.categories, used, strict=True)]
     categories = pd.Index([name for name in dict.fromkeys(names) if name not in MISSING_TEXT], dtype=object)
     return pd.Categorical.from_codes(np.append(categories.get_indexer(pd.Index(names)), -1)[original.codes], categories)
 

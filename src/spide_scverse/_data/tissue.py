@@ -16,6 +16,7 @@ from spide_scverse._data.checks import coordinates as checks
 from spide_scverse._data.coordinates import from_obsm
 from spide_scverse._data.messages import listed, require_known
 from spide_scverse._data.table import fingerprint, labels, text, texts
+from spide_scverse._threads import in_threads
 
 
 @dataclass(frozen=True)
@@ -58,21 +59,27 @@ def merge_types(types: list[str], merge: Mapping[Any, Any] | None) -> tuple[list
     return names, [names.index(name) for name in merged]
 
 
-def read_tissue(adata: AnnData, positions: Array, section: pd.Categorical, kept: Array, sigmas: list[float]) -> Tissue:
+def read_tissue(
+    adata: AnnData, positions: Array, section: pd.Categorical, kept: Array, sigmas: list[float], n_jobs: int
+) -> Tissue:
     """Check positions (in µm), and split each section into its islands."""
     code = np.where(kept, section.codes, -1)
     sections = {name: rows for name, rows in zip(section.categories, members(code), strict=False) if len(rows)}
     checks.check_positions(positions, sections, min(sigmas))
     xy = positions[:, :2]
     checks.check_fields_of_view(adata, xy, code)
-    spacings = np.array([cell_spacing(xy[rows]) for rows in sections.values()])
+
+    def survey(rows: Array) -> tuple[float, list[Array]]:
+        spacing = cell_spacing(xy[rows])
+        return spacing, members(islands(xy[rows], spacing))
+
+    spacings, split_up = zip(*in_threads(survey, sections.values(), n_jobs), strict=True)
     sizes = [len(rows) for rows in sections.values()]
     spacing = float(pd.Series(np.repeat(spacings, sizes)).median())
     checks.check_scale(spacing, sigmas)
 
     position, split, n_pieces = np.full((len(xy), 3), np.nan), [], 0
-    for (name, rows), own_spacing in zip(sections.items(), spacings, strict=True):
-        pieces = members(islands(xy[rows], own_spacing))
+    for (name, rows), pieces in zip(sections.items(), split_up, strict=True):
         split += [name] * (len(pieces) > 1)
         for piece in pieces:
             # Rounding keeps a cell in its tile wherever the origin lies.

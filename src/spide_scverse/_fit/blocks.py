@@ -13,7 +13,7 @@ from spide_scverse._cells.dispersion import Histogram
 from spide_scverse._cells.evidence import working_values
 from spide_scverse._cells.leakage import leak_rates
 from spide_scverse._cells.model import Design, Leak
-from spide_scverse._cells.solver import head_start, solve
+from spide_scverse._cells.solver import solve, solve_bandwidths
 from spide_scverse._fit.context import Context, Genes, Shared
 from spide_scverse._fit.methods import ESTIMATORS, contrasts
 from spide_scverse._fit.methods.cell_fit import CellFit
@@ -54,25 +54,21 @@ def fit_cells(context: Context, genes: Genes, shared: Shared) -> Iterator[CellFi
     cells, settings = context.cells, context.settings
     is_tiled = settings.method in ("moderated", "sandwich")
     intercepts = cells.stratum if is_tiled else cells.unit
-    design = _design(context, 0, intercepts)
-    leak = _leak(context, design, genes.profile, shared.leak_rate) if shared.leak_rate.any() else None
-    blocks, histograms = [], []
+    designs = [_design(context, bandwidth, intercepts) for bandwidth in range(len(cells.niches))]
+    leak = _leak(context, designs[0], genes.profile, shared.leak_rate) if shared.leak_rate.any() else None
+    blocks, solutions, n_niches = [], [], len(cells.niches[0].sd)
     for part in chunks(genes.counts.shape[1], context.block_size):
         counts = genes[part].counts
-        part_leak = leak and replace(leak, profile=leak.profile[..., part])
-        blocks.append(Block.of(design, counts, part_leak))
+        block = Block.of(designs[0], counts, leak and replace(leak, profile=leak.profile[..., part]))
+        blocks.append([replace(block, design=design) for design in designs])
         if not settings.is_linear:
-            histograms.append(Histogram.of(counts, context.device))
-    n_niches = len(cells.niches[0].sd)
-    starts = [head_start(block, histogram, n_niches) for block, histogram in zip(blocks, histograms, strict=False)]
-    for bandwidth in range(len(cells.niches)):
-        design = _design(context, bandwidth, intercepts) if bandwidth else design
-        blocks = [replace(block, design=design) for block in blocks]
-        solutions = [
-            solve(block, histogram, settings.max_iter, settings.tol, start, n_held=n_niches * is_tiled)
-            for block, histogram, start in zip(blocks, histograms, starts, strict=False)
-        ]
-        yield ESTIMATORS[settings.method](context, bandwidth, blocks, solutions, shared)
+            histogram = Histogram.of(counts, context.device)
+            solutions.append(
+                solve_bandwidths(blocks[-1], histogram, settings.max_iter, settings.tol, n_niches, is_tiled)
+            )
+    for bandwidth in range(len(designs)):
+        at_bandwidth = [part[bandwidth] for part in blocks], [part[bandwidth] for part in solutions]
+        yield ESTIMATORS[settings.method](context, bandwidth, *at_bandwidth, shared)
 
 
 def estimate_genes(context: Context, genes: Genes, shared: Shared) -> tuple[Estimates, Shared]:

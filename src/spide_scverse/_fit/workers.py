@@ -50,6 +50,7 @@ def threads(resources: Resources | None = None) -> Iterator[Executor]:
             backend.fp32_precision = precision
 
 
+@torch.inference_mode()
 def shrinking_blocks(work: Callable[[Context, Genes], Result], context: Context, genes: Genes) -> Result:
     """Do the work, with blocks of half the size each time that the device runs out of memory."""
     while True:

@@ -1,7 +1,6 @@
 """The typical gene's slope, which is what moves with depth rather than with any one gene."""
 
 import numpy as np
-import pandas as pd
 
 from spide_scverse._arrays import Array
 
@@ -18,7 +17,9 @@ def typical(estimate: Array, variance: Array) -> Array:
     shape = estimate.shape[1:]
     estimate, variance = (values.reshape(len(values), -1).astype(float) for values in (estimate, variance))
     known = np.isfinite(estimate) & np.isfinite(variance)
-    centre = pd.DataFrame(np.where(known, estimate, np.nan)).median().fillna(0).to_numpy()
+    centre = np.array(
+        [np.median(column[has]) if has.any() else 0 for column, has in zip(estimate.T, known.T, strict=True)]
+    )
     estimate, precision = np.where(known, estimate, 0), np.divide(1, variance, out=np.zeros_like(variance), where=known)
     for _ in range(MEAN_SHIFT_STEPS):
         distance = estimate - centre

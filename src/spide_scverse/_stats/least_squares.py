@@ -98,20 +98,20 @@ def weigh(information: Tensor, weighted_slopes: Tensor, slope_variance: Tensor) 
 
     Each niche is a rank-one update. With the matrices' own axes first, those are far quicker than many small solves.
     """
-    weighted = Weighted(information.new_empty(information.shape), weighted_slopes.new_empty(weighted_slopes.shape))
-    variances, n_niches = slope_variance.tolist(), len(slope_variance)
-    for genes in chunks(len(information), SWEEP_ELEMENTS[information.device.type] // information.shape[1:].numel()):
-        both = torch.cat([information[genes], weighted_slopes[genes, ..., None]], -1)
-        both = both.flatten(2).flatten(0, 1).T.contiguous().view(n_niches, n_niches + 1, -1)
-        update = torch.empty_like(both[0])
-        transposed = update[:-1, None]
-        for row, pivot, variance in zip(both, both.diagonal().T, variances, strict=True):
+    variances, n = slope_variance.tolist(), len(slope_variance)
+    matrices, vectors = information.reshape(-1, n * n), weighted_slopes.reshape(-1, n)
+    precision, slopes = matrices.new_empty(matrices.shape), vectors.new_empty(vectors.shape)
+    for part in chunks(len(matrices), SWEEP_ELEMENTS[information.device.type] // n**2):
+        flat = matrices.new_empty((n * n + n, part.stop - part.start))
+        flat[: n * n], flat[n * n :] = matrices[part].T, vectors[part].T
+        both, update = flat.view(n + 1, n, -1), flat.new_empty((n + 1, flat.shape[1]))
+        left, right = update[:, None], update[:n]
+        for column, pivot, variance in zip(both.unbind(1), flat[: n * n : n + 1], variances, strict=True):
             if variance:
-                torch.div(row, (pivot + 1 / variance).sqrt_(), out=update)
-                both.addcmul_(transposed, update, value=-1)
-        weighted.precision[genes].flatten(0, 1).copy_(both[:, :-1].permute(2, 0, 1))
-        weighted.slopes[genes].flatten(0, 1).copy_(both[:, -1].T)
-    return weighted
+                torch.div(column, (pivot + 1 / variance).sqrt_(), out=update)
+                both.addcmul_(left, right, value=-1)
+        precision[part], slopes[part] = flat[: n * n].T, flat[n * n :].T
+    return Weighted(precision.view(information.shape), slopes.view(weighted_slopes.shape))
 
 
 def mean_slopes(weighted: Weighted) -> Tensor:

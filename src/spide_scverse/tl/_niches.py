@@ -79,13 +79,14 @@ def niches(
     sigmas = bandwidths(sigma)
     check_positive(um_per_unit=um_per_unit)
     check_whole(1, n_jobs=n_jobs)
+    n_jobs = n_jobs or default_threads()
     check_choices(edge=(edge, Edge))
     cell_type, section = read_labels(adata, cluster_key, library_key)
     limits.CELL_TYPES.check(len(cell_type.categories), f"obs[{cluster_key!r}]")
     types = cell_type.categories.tolist()
     names, niche_of_type = merge_types(types, merge)
     positions = read_positions(data, adata, spatial_key, coordinate_system) * um_per_unit
-    tissue = read_tissue(adata, positions, section, ~(cell_type.isna() | section.isna()), sigmas)
+    tissue = read_tissue(adata, positions, section, ~(cell_type.isna() | section.isna()), sigmas, n_jobs)
     for note in tissue.notes:
         warnings.warn(note, stacklevel=2)
 
@@ -99,7 +100,7 @@ def niches(
         )
 
     sections = members(piece_codes(tissue.position))
-    list(in_threads(fill, product(sections, range(len(sigmas))), n_jobs or default_threads()))
+    list(in_threads(fill, product(sections, range(len(sigmas))), n_jobs))
 
     source = spatial_key if coordinate_system is None else None
     info = store.NicheInfo(

@@ -63,13 +63,19 @@ def test(
     settings = current_fit(adata, key).settings
     fit = store.read_fit(adata, key)
     options = Options(min_samples or settings.min_samples, bool(weighted), combine, procedure)
-    results, tests = store.Results(options, {}, {}, {}), run_tests(fit, list(range(len(fit.sigmas))), options)
+    tests = run_tests(fit, list(range(len(fit.sigmas))), options)
     by_name = {name: of_test(fit, tests, name) for name in fit.contrasts["test"].unique()}
     with threads() as workers:
-        results.tables.update(zip(by_name, workers.map(partial(level_tables, fit), by_name.values()), strict=True))
-    results.inflation.update({name: inflation_table(fit, own, options.min_samples) for name, own in by_name.items()})
-    if settings.condition is not None:
-        results.flat.update(celltype=celltype_table(fit, options), overall=overall_table(fit))
+        tables = workers.map(partial(level_tables, fit), by_name.values())
+        inflation = workers.map(partial(inflation_table, fit, min_samples=options.min_samples), by_name.values())
+        flat = {"celltype": partial(celltype_table, fit, options), "overall": partial(overall_table, fit)}
+        pending = {name: workers.submit(table) for name, table in flat.items() if settings.condition is not None}
+        results = store.Results(
+            options,
+            dict(zip(by_name, tables, strict=True)),
+            dict(zip(by_name, inflation, strict=True)),
+            {name: table.result() for name, table in pending.items()},
+        )
     store.write_results(adata, key, results)
 
 

@@ -17,7 +17,8 @@ def fit_blocks(
     cells, n_niches = context.cells, len(context.cells.niches[bandwidth].sd)
     tiles = Tiles.of(cells.tiles(bandwidth), cells.stratum, blocks[0].design)
     fits = [solution.coefficients for solution in solutions]
-    evidence = join([unit_evidence(b, tiles, fit, n_niches) for b, fit in zip(blocks, fits, strict=True)], torch.cat)
+    parts = [unit_evidence(block, tiles, fit, n_niches) for block, fit in zip(blocks, fits, strict=True)]
+    evidence = join(parts, torch.cat) if len(parts) > 1 else parts[0]
     converged = drop_failures(evidence, torch.cat([solution.converged for solution in solutions]))
     dispersion, designs = torch.cat([fit.dispersion for fit in fits]), context.unit_designs(bandwidth)
     variance = shared_variance(evidence, designs[0], shared, bandwidth)
