@@ -26,6 +26,7 @@ from spide_scverse._cells.block import Block
 from spide_scverse._cells.dispersion import Histogram
 from spide_scverse._cells.model import Design
 from spide_scverse._cells.solver import solve_bandwidths
+from spide_scverse._data.checks.counts import checked_counts
 from spide_scverse._fit.cohort import Settings
 from spide_scverse._fit.workers import block_size
 
@@ -51,7 +52,7 @@ def fitted_problems(adata):
         section = pd.factorize(adata.obs["section"][own])[0]
         columns -= columns.groupby(section).transform("mean")
         counts = counts[:, adata.var_names.isin(fits["gene"])].toarray()
-        yield counts.astype(np.min_scalar_type(counts.max())), columns.to_numpy(), section
+        yield counts.astype(checked_counts(adata, None, 1)[0].dtype), columns.to_numpy(), section
 
 
 def our_solver(counts, columns, section):

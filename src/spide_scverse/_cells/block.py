@@ -16,6 +16,7 @@ from torch import Tensor
 
 from spide_scverse._arrays import Array
 from spide_scverse._cells.model import Coefficients, Design, Leak
+from spide_scverse._cells.workspace import workspace
 
 LOG2_MEAN_LIMIT = 40
 
@@ -49,7 +50,7 @@ class Block:
     """The counts of a block of genes, with the model for them."""
 
     design: Design
-    counts: Tensor  # (slabs, length, genes)
+    counts: Tensor  # (slabs, length, genes), in the narrow type that they were read in
     totals: Tensor  # (strata, genes)
     leak: Leak | None = None
 
@@ -57,11 +58,12 @@ class Block:
     def of(cls, design: Design, counts: Array, leak: Leak | None = None) -> Self:
         """From counts (cells, genes)."""
         item = design.slabs.item
-        padded = counts.take(item.ravel(), 0, mode="clip")
-        padded[item.ravel() == len(counts)] = 0
-        laid_out = torch.as_tensor(padded, device=design.columns.device).view(*item.shape, -1)
-        laid_out = per_count(laid_out.shape, laid_out.device).copy_(laid_out)
-        return cls(design, laid_out, design.slabs.total(laid_out.sum(1)), leak)
+        padded = counts.take(item, 0, mode="clip")
+        padded[item == len(counts)] = 0
+        laid_out, totals = (
+            torch.as_tensor(values, device=design.columns.device) for values in (padded, padded.sum(1, np.float32))
+        )
+        return cls(design, laid_out, design.slabs.total(totals), leak)
 
     @property
     def n_genes(self) -> int:
@@ -69,13 +71,19 @@ class Block:
 
     def take(self, genes: Tensor) -> Self:
         leak = self.leak and replace(self.leak, profile=self.leak.profile[..., genes])
-        by_slot = genes.expand(*self.counts.shape[:2], -1)
-        counts = torch.gather(self.counts, 2, by_slot, out=per_count(by_slot.shape, by_slot.device))
+        counts = self.counts.gather(2, genes.expand(*self.counts.shape[:2], -1))
         return replace(self, counts=counts, totals=self.totals[:, genes], leak=leak)
 
     def split(self, values: Tensor) -> tuple[Tensor, ...]:
         """Values (slabs, ...) by run."""
         return values.split_with_sizes(self._slabs_per_run)
+
+    def scratch(self, name: str, n: int) -> list[Tensor]:
+        """For each run, n arrays in the shape of its counts, all in the same workspace."""
+        per_slab = self.counts.shape[1:]
+        memory = workspace(name, (n * max(self._slabs_per_run), *per_slab), self.counts.device)
+        views = {size: memory[: n * size].view(n, size, *per_slab) for size in set(self._slabs_per_run)}
+        return [views[size] for size in self._slabs_per_run]
 
     @cached_property
     def _slabs_per_run(self) -> list[int]:
@@ -97,20 +105,17 @@ class Block:
         return zip(self.split(self.leak.reach), self.split(profile), strict=True)
 
     def means(self, at: Coefficients) -> Iterator[tuple[Run, Tensor, Tensor]]:
-        """Each run with its cells' own means, and those with the leaked counts: the same tensor where nothing leaks."""
+        """Each run with its cells' own means, and those with the leaked counts: the same tensor where nothing leaks.
+
+        The next run overwrites both.
+        """
         # Base 2 has the quicker exponential.
         by_stratum = torch.cat([at.intercepts[:, None], at.slopes.expand(len(at.intercepts), -1, -1)], 1)
         by_slab = by_stratum.div_(math.log(2)).float().index_select(0, self.design.slabs.group)
         leaks = repeat(None) if self.leak is None else self.leak_factors(self.leak.rate)
-        for run, coefficients, leak in zip(self.runs, self.split(by_slab), leaks, strict=False):
-            own = torch.bmm(run.by_slot, coefficients).clamp_(-LOG2_MEAN_LIMIT, LOG2_MEAN_LIMIT).exp2_()
-            yield run, own, own if leak is None else torch.baddbmm(own, *leak)
-
-
-def per_count(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """An empty float32 array as large as a block. Numpy asks for huge pages, which are far quicker to touch first."""
-    return (
-        torch.from_numpy(np.empty(shape, np.float32))
-        if device.type == "cpu"
-        else torch.empty(shape, device=device, dtype=torch.float32)
-    )
+        for run, coefficients, leak, both in zip(
+            self.runs, self.split(by_slab), leaks, self.scratch("means", 2), strict=False
+        ):
+            own, mean = both.unbind()
+            torch.bmm(run.by_slot, coefficients, out=own).clamp_(-LOG2_MEAN_LIMIT, LOG2_MEAN_LIMIT).exp2_()
+            yield run, own, own if leak is None else torch.baddbmm(own, *leak, out=mean)

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from spide_scverse._arrays import Array, per_group
-from spide_scverse._cells.block import Block, per_count
+from spide_scverse._cells.block import Block
 from spide_scverse._cells.model import Coefficients, Design
 from spide_scverse._cells.packed import absorb_first, by_gene, unpack
 from spide_scverse._cells.slabs import Slabs
+from spide_scverse._cells.workspace import workspace
 
 INTERCEPT_RIDGE = 1e-3
 NUISANCE_RIDGE = 1.0
@@ -69,13 +70,12 @@ def unit_evidence(block: Block, tiles: Tiles, fit: Coefficients, n_niches: int) 
     design = block.design
     weights, residuals, information, score = working_values(block, fit)
     tile_weight, tile_residual = tiles.sums(weights)[0], tiles.sums(residuals)[0]
-    del residuals
     variance = _tile_variance(tile_weight, tile_residual, information[tiles.slabs.group, :1].float())
 
     n_columns = len(design.columns)
-    for run in tiles.slabs.runs(block.n_genes * n_columns // 2):
+    for run in tiles.slabs.runs(block.n_genes * n_columns // 4):
         sums, stratum = tiles.sums(weights, run, n_columns), tiles.slabs.group[run]
-        shrinkage, products = -variance / (1 + variance * sums[0]), torch.empty_like(sums)
+        shrinkage, products = -variance / (1 + variance * sums[0]), workspace("terms", sums.shape, sums.device)
         pairs = [torch.mul(row * shrinkage, sums[i:], out=products[i:]).sum(2) for i, row in enumerate(sums.unbind())]
         information.index_add_(0, stratum, torch.cat(pairs).double().transpose(0, 1))
         score.index_add_(0, stratum, sums.mul_(shrinkage * tile_residual[run]).sum(2).double().transpose(0, 1))
@@ -92,16 +92,19 @@ def unit_evidence(block: Block, tiles: Tiles, fit: Coefficients, n_niches: int) 
 
 
 def working_values(block: Block, at: Coefficients) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each cell's weight and residual, and each stratum's packed information and score for independent cells."""
+    """Each cell's weight and residual, and each stratum's packed information and score for independent cells.
+
+    The next call overwrites the first two.
+    """
     design, dispersion, (left, right) = block.design, at.dispersion.float(), block.design.upper
-    weights, residuals = (per_count(block.counts.shape, block.counts.device) for _ in range(2))
+    weights, residuals = workspace("working values", (2, *block.counts.shape), block.counts.device).unbind()
     information, score = (design.slabs.zeros(n, block.n_genes) for n in (len(left), len(design.columns)))
-    for (run, own, mean), weight, residual in zip(
-        block.means(at), *map(block.split, (weights, residuals)), strict=True
-    ):
-        own_over_variance = (own / mean).div_((mean * dispersion).add_(1))
-        torch.mul(own, own_over_variance, out=weight)
-        torch.sub(run.counts, mean, out=residual).mul_(own_over_variance)
+    one = dispersion.new_ones(())
+    parts = block.means(at), block.split(weights), block.split(residuals)
+    for (run, own, mean), weight, residual in zip(*parts, strict=True):
+        own_over_variance = torch.div(own, torch.addcmul(one, mean, dispersion, out=weight).mul_(mean), out=weight)
+        residual.copy_(run.counts).sub_(mean).mul_(own_over_variance)
+        weight *= own
         run.add(information, run.products(left, right).view(-1, *weight.shape[:2]).transpose(0, 1) @ weight)
         run.project(score, residual)
     return weights, residuals, information, score
@@ -109,13 +112,13 @@ def working_values(block: Block, at: Coefficients) -> tuple[Tensor, Tensor, Tens
 
 def _tile_variance(weight: Tensor, residual: Tensor, stratum_weight: Tensor) -> Tensor:
     """The variance of the tiles' intercepts for each gene, by weighted moments."""
-    free = (1 - weight / stratum_weight.clamp_min(1e-20)).clamp_min_(0).mul_(weight)
-    terms, damping, damped = (per_count((n, *weight.shape), weight.device) for n in (2, 1, 2))
-    torch.square(residual, out=terms[0]).sub_(free)
-    torch.mul(free, weight, out=terms[1])
-    variance, one = weight.new_zeros(weight.shape[-1]), weight.new_ones((1, 1, 1, 1))
+    exposure, excess, damping, damped = workspace("terms", (4, *weight.shape), weight.device).unbind()
+    free = torch.div(weight, -stratum_weight.clamp_min(1e-20), out=exposure).add_(1).clamp_min_(0).mul_(weight)
+    torch.square(residual, out=excess).sub_(free)
+    exposure *= weight
+    variance, one = weight.new_zeros(weight.shape[-1]), weight.new_ones(())
     for _ in range(TILE_VARIANCE_STEPS):
         torch.addcmul(one, weight, variance, out=damping).square_()
-        excess, exposure = torch.div(terms, damping, out=damped).flatten(1, 2).sum(1)
-        variance = (excess / exposure.clamp_min(1e-6)).clamp_(0, 10)
+        above, below = (torch.div(values, damping, out=damped).sum((0, 1)) for values in (excess, exposure))
+        variance = (above / below.clamp_min_(1e-6)).clamp_(0, 10)
     return variance

@@ -42,16 +42,20 @@ def _profile_score(block: Block, leak: Leak, at: Coefficients, n_cells: int) -> 
     design, dispersion, (left, right) = block.design, at.dispersion.float(), block.design.slope_pairs
     projected = at.slopes.new_zeros((3, design.slabs.n_groups, len(design.columns), block.n_genes))
     products, direct = at.slopes.new_zeros((len(left), block.n_genes)), design.slabs.zeros(2, block.n_genes)
-    for (run, own, mean), factors in zip(block.means(at), block.leak_factors(torch.ones_like(leak.rate)), strict=True):
-        # The residual, and the mean's derivatives by its own logarithm and by the rate, in SD.
-        terms = torch.stack([run.counts - mean, own, torch.bmm(*factors)])
-        terms *= (mean * dispersion).add_(1).mul_(mean).rsqrt_()
-        by_own = terms * terms[1]
-        run.project(projected, by_own)
-        products += run.products(left, right) @ by_own[1].flatten(0, 1)
-        run.add(direct, (terms[::2] * terms[2]).sum(2).transpose(0, 1))
+    parts = block.means(at), block.leak_factors(torch.ones_like(leak.rate)), block.scratch("terms", 6)
+    for (run, own, mean), factors, scratch in zip(*parts, strict=True):
+        terms, pairs = scratch.chunk(2)
+        # The mean's derivative by its own logarithm, the residual, and the derivative by the rate, all in SD.
+        by_own, residual, by_rate = terms.unbind()
+        by_own.copy_(own)
+        residual.copy_(run.counts).sub_(mean)
+        torch.bmm(*factors, out=by_rate)
+        terms *= torch.mul(mean, dispersion, out=pairs[0]).add_(1).mul_(mean).rsqrt_()
+        run.project(projected, torch.mul(terms, by_own, out=pairs))
+        products += run.products(left, right) @ pairs[0].flatten(0, 1)
+        run.add(direct, torch.mul(terms[1:], by_rate, out=pairs[1:]).sum(2).transpose(0, 1))
 
-    scores, weights, levers = projected
+    weights, scores, levers = projected
     ridge = torch.full_like(at.slopes, LEAK_RIDGE)
     hessian = Hessian.of(weights[:, 0] + 1e-3, weights[:, 1:], unpack(products), ridge)
 

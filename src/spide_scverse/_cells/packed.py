@@ -1,6 +1,7 @@
 """Symmetric matrices kept as their upper triangles, row by row, with the genes last: (..., pairs, genes)."""
 
 import math
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -14,10 +15,7 @@ def triangle(n: int, device: torch.device) -> Tensor:
 def unpack(packed: Tensor) -> Tensor:
     """The whole matrices, with the genes first: (genes, ..., n, n)."""
     n, rows = math.isqrt(2 * packed.shape[-2]), by_gene(packed)
-    left, right = triangle(n, packed.device)
-    pair = left.new_empty((n, n))
-    pair[left, right] = pair[right, left] = torch.arange(len(left), device=left.device)
-    return rows.gather(-1, pair.flatten().expand(*rows.shape[:-1], -1)).unflatten(-1, (n, n))
+    return rows.gather(-1, _pair_numbers(n, packed.device).expand(*rows.shape[:-1], -1)).unflatten(-1, (n, n))
 
 
 def by_gene(values: Tensor) -> Tensor:
@@ -33,3 +31,12 @@ def absorb_first(packed: Tensor, score: Tensor, ridge: float) -> tuple[Tensor, T
     for i, row in enumerate(rest.split(list(range(n - 1, 0, -1)), 1)):
         row.addcmul_(ratio[:, i : i + 1], first[:, i:], value=-1)
     return rest, score[:, 1:].addcmul_(ratio, score[:, :1], value=-1)
+
+
+@cache
+def _pair_numbers(n: int, device: torch.device) -> Tensor:
+    """For each entry of a whole matrix, row by row."""
+    left, right = triangle(n, device)
+    pair = left.new_empty((n, n))
+    pair[left, right] = pair[right, left] = torch.arange(len(left), device=device)
+    return pair.flatten()

@@ -28,13 +28,12 @@ def accumulate(blocks: Sequence[Block], at: Coefficients, curvature: tuple[Tenso
     design, n_terms, (left, right) = first.design, 1 if curvature else 2, first.design.slope_pairs
     projected = [zeros((n_terms, design.slabs.n_groups, len(design.columns), first.n_genes)) for _ in blocks]
     products, dispersion_sums = [zeros((len(left), first.n_genes)) for _ in blocks], zeros((4, 1, first.n_genes))
-    for number, (run, own, mean) in enumerate(first.means(at)):
-        terms = own.new_empty((4, *own.shape))
+    for number, ((run, own, mean), terms) in enumerate(zip(first.means(at), first.scratch("terms", 4), strict=True)):
         residual, observed, log_inflation, weight = terms.unbind()
         torch.mul(mean, dispersion, out=log_inflation)
         torch.add(log_inflation, 1, out=weight)
         log_inflation.log1p_()
-        torch.sub(run.counts, mean, out=residual).div_(weight)
+        residual.copy_(run.counts).sub_(mean).div_(weight)
         torch.div(mean, weight, out=weight)
         torch.mul(residual, weight, out=observed)
         torch.addcmul(weight, observed, dispersion, out=observed)

@@ -7,9 +7,10 @@ import torch
 
 from spide_scverse._arrays import Array, group_codes, group_means
 from spide_scverse._fit.blocks import Estimates, estimate_leak_rates
+from spide_scverse._fit.centres import centred
 from spide_scverse._fit.cohort import Cohort, Resources, Settings
 from spide_scverse._fit.context import Shared, unit_design
-from spide_scverse._fit.gather import IndexResult, assemble, centred
+from spide_scverse._fit.gather import IndexResult, assemble
 from spide_scverse._fit.index_cells import MIN_NICHE_SD, IndexCells, standardise
 from spide_scverse._fit.levels import Levels
 from spide_scverse._fit.plan import Plan
@@ -36,7 +37,7 @@ def run_composition(cohort: Cohort, plan: Plan, settings: Settings, resources: R
     fit = assemble(cohort, plan, settings, results, resources)
     between = {name: np.stack([spread[name] for spread in spreads]) for name in spreads[0]}
     shift = fit.index.niche_shift * (fit.index.niche_sd / between["niche_sd"].clip(MIN_NICHE_SD))[:, None]
-    return centred(replace(fit, index=replace(fit.index, niche_shift=shift, **between)))
+    return centred(replace(fit, index=replace(fit.index, niche_shift=shift, **between)), resources.n_jobs)
 
 
 def _spread(cells: IndexCells, niches: Array, sd: Array) -> dict[str, Array]:

@@ -6,9 +6,10 @@ import numpy as np
 
 from spide_scverse._arrays import Array
 from spide_scverse._fit.blocks import Estimates, estimate_genes, estimate_leak_rates
+from spide_scverse._fit.centres import centred
 from spide_scverse._fit.cohort import Cohort, Resources, Settings
 from spide_scverse._fit.context import Context, Genes, Shared
-from spide_scverse._fit.gather import IndexResult, assemble, centred
+from spide_scverse._fit.gather import IndexResult, assemble
 from spide_scverse._fit.plan import Plan
 from spide_scverse._fit.record import Fit
 from spide_scverse._fit.scheduler import Scheduler, Task
@@ -45,7 +46,7 @@ def run(cohort: Cohort, plan: Plan, settings: Settings, resources: Resources) ->
         for task, (estimates, _) in zip(blocks, scheduler.map(blocks, bar), strict=True):
             results[task.index].genes.append(task.genes)
             results[task.index].estimates.append(estimates)
-    return centred(assemble(cohort, plan, settings, results, resources))
+    return centred(assemble(cohort, plan, settings, results, resources), resources.n_jobs)
 
 
 def _first_block(

@@ -48,9 +48,8 @@ class IndexResponses:
         estimate, model_variance, variance, df, leaked = values
         values[:, ~((df >= MIN_DF[method]) & (model_variance > 0) & (model_variance < MAX_MODEL_VARIANCE))] = np.nan
         background = np.isin(genes, index.background)
-        if background.any() and study.contrasts:
-            for centred in (estimate, leaked):
-                centred -= typical(centred[background], np.maximum(model_variance, variance)[background])
+        both, noise = np.stack([estimate, leaked], 1), np.maximum(model_variance, variance)[:, None].repeat(2, 1)
+        values[[0, -1]] -= typical(both[background], noise[background])[:, None]
         return cls(genes, len(index.cells.rows), Responses(*values.astype(np.float32)), errors)
 
 

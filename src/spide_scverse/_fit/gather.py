@@ -1,12 +1,12 @@
-"""Put the blocks together into the record of a fit, and find each pair's typical gene."""
+"""Put the blocks together into the record of a fit."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from spide_scverse._arrays import Array, join, members, membership, middle
+from spide_scverse._arrays import Array, join, membership, middle
 from spide_scverse._fit.blocks import Estimates
 from spide_scverse._fit.cohort import Cohort, Resources, Settings
 from spide_scverse._fit.context import Shared
@@ -14,10 +14,8 @@ from spide_scverse._fit.flat import IndexResponses, celltype_responses, overall_
 from spide_scverse._fit.index_cells import IndexCells
 from spide_scverse._fit.levels import Levels
 from spide_scverse._fit.plan import IndexPlan, Plan
-from spide_scverse._fit.record import Fit, GeneFits, IndexFits, Status
+from spide_scverse._fit.record import Fit, GeneFits, IndexFits
 from spide_scverse._fit.workers import threads
-from spide_scverse._stats.centring import typical
-from spide_scverse._stats.markers import marker_trend
 from spide_scverse._stats.study import Study, condition_regression
 
 
@@ -129,27 +127,3 @@ def _index_fit(cohort: Cohort, cells: IndexCells, shared: Shared) -> IndexFits:
         n_reference=patients(reference),
         n_other=patients(other),
     )
-
-
-def centred(fit: Fit) -> Fit:
-    genes = fit.genes
-    centre = np.zeros(fit.index.n_samples.shape)
-    reference_centre = np.zeros_like(centre[:, 1:])
-    trend = np.zeros(centre.shape[1:3])
-    background = members(np.where(genes.background, genes.index, -1))
-    for contrast, bandwidth in np.ndindex(centre.shape[1:3]):
-        at = (slice(None), contrast, bandwidth)
-        variance = np.maximum(genes.model_variance[at], genes.variance[at])
-        variance[fit.status(contrast, bandwidth) != Status.TESTED] = np.nan
-        for index, rows in enumerate(background):
-            if len(rows):
-                centre[index, contrast, bandwidth] = typical(genes.estimate[at][rows], variance[rows])
-            if len(rows) and contrast:
-                slopes = genes.reference_slope[rows, contrast - 1, bandwidth]
-                reference_centre[index, contrast - 1, bandwidth] = typical(slopes, variance[rows] / 2)
-        estimate, loading = genes.estimate[at] - centre[at][genes.index], fit.marker_loading(bandwidth)
-        known = np.isfinite(variance) & genes.background[:, None] & (loading > 0)
-        trend[contrast, bandwidth] = marker_trend(estimate[known], variance[known], loading[known])
-    # Either arm may leak more, but leakage only ever adds counts.
-    trend[0] = trend[0].clip(0)
-    return replace(fit, centre=centre, reference_centre=reference_centre, marker_trend=trend)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from spide_scverse._arrays import Array, group_codes, labelled, members, shares
+from spide_scverse._arrays import Array, chunks, labelled, members, shares
 from spide_scverse._fit.record import Fit
 from spide_scverse._stats.markers import exposure
 
@@ -13,6 +13,7 @@ MIN_PLAUSIBLE_RATE = 0.05
 # Where the markers show a trend, leakage reaches beyond touching cells, and the fitted rate is no guide.
 FAR_REACHING_RATE = 0.2
 SUSPECT_SHARE = 0.5
+ROWS_PER_CHUNK = 8192
 
 
 def leak_columns(
@@ -36,20 +37,22 @@ def leaked_slopes(
     fit: Fit, contrast: int, row: Array, bandwidth: Array, niche: Array, direction: Array
 ) -> tuple[Array, Array]:
     """The likeliest source of leakage in some `direction` (-1 for none), and the slope that all sources could give."""
-    index, gene, share = fit.genes.index[row], fit.genes.gene[row], shares(fit.gene_totals)
+    index, gene, share = fit.genes.index[row], fit.genes.gene[row], shares(fit.gene_totals).T.copy()
     source, explained = np.zeros(len(row), int), np.zeros(len(row))
-    for rows in members(group_codes(index, bandwidth, niche)):
-        k, b, j = index[rows[0]], bandwidth[rows[0]], niche[rows[0]]
+    for k, own_rows in enumerate(members(index)):
         rate = fit.index.leak_rate[k] @ fit.index.n_cells[k] / fit.index.n_cells[k].sum()
-        mean, in_types = fit.genes.mean_count[row[rows]], share[:, gene[rows]].T
-        own = np.maximum(mean - rate * in_types @ fit.index.mean_reach[k], mean / 4)
-        plausible = max(rate, FAR_REACHING_RATE if fit.marker_trend[contrast, b] else MIN_PLAUSIBLE_RATE)
-        by_source = plausible * in_types * fit.index.reach_slopes[k, b, :, j] / own[:, None]
-        trend = abs(fit.marker_trend[contrast, b]) * fit.index.niche_sd[k, b, j]
-        by_source += (
-            trend * exposure(fit.marker_ratio[row[rows], j, None]) * shares(in_types * (fit.niche_of_type == j))
-        )
-        explained[rows] = by_source.sum(1)
-        by_source *= np.sign((explained if contrast else direction)[rows, None])
-        source[rows] = np.where(by_source.max(1) > 0, by_source.argmax(1), -1)
+        for rows in (own_rows[part] for part in chunks(len(own_rows), ROWS_PER_CHUNK)):
+            b, j, mean, in_types = bandwidth[rows], niche[rows], fit.genes.mean_count[row[rows]], share[gene[rows]]
+            own, trend = (
+                np.maximum(mean - rate * in_types @ fit.index.mean_reach[k], mean / 4),
+                fit.marker_trend[contrast, b],
+            )
+            plausible = np.maximum(rate, np.where(trend, FAR_REACHING_RATE, MIN_PLAUSIBLE_RATE))
+            far_reaching = abs(trend) * fit.index.niche_sd[k, b, j] * exposure(fit.marker_ratio[row[rows], j])
+            by_source = (plausible / own)[:, None] * in_types * fit.index.reach_slopes[k, b, :, j]
+            by_source += far_reaching[:, None] * shares(in_types * (fit.niche_of_type == j[:, None]))
+            explained[rows] = by_source.sum(1)
+            by_source *= np.sign((explained if contrast else direction)[rows, None])
+            best = by_source.argmax(1)
+            source[rows] = np.where(by_source[np.arange(len(best)), best] > 0, best, -1)
     return source, explained

@@ -15,21 +15,25 @@ EFFICIENCY = 0.65
 def typical(estimate: Array, variance: Array) -> Array:
     """The mode over genes (the first axis) by mean shift from the median, ignoring NaN."""
     shape = estimate.shape[1:]
-    estimate, variance = (values.reshape(len(values), -1).astype(float) for values in (estimate, variance))
+    if estimate.size == 0:
+        return np.zeros(shape)
+    estimate, variance = (values.reshape(len(values), -1).T.astype(float, order="C") for values in (estimate, variance))
     known = np.isfinite(estimate) & np.isfinite(variance)
-    centre = np.array(
-        [np.median(column[has]) if has.any() else 0 for column, has in zip(estimate.T, known.T, strict=True)]
-    )
+    n_known, ordered = known.sum(1), np.sort(np.where(known, estimate, np.inf))
+    moving = np.arange(len(known))
+    centre = np.where(n_known, (ordered[moving, (n_known - 1) // 2] + ordered[moving, n_known // 2]) / 2, 0)
     estimate, precision = np.where(known, estimate, 0), np.divide(1, variance, out=np.zeros_like(variance), where=known)
     for _ in range(MEAN_SHIFT_STEPS):
-        distance = estimate - centre
+        distance = estimate - centre[moving, None]
         weight = np.exp(-0.5 * np.minimum(distance**2 * precision, 200)) * precision
-        total = weight.sum(0) + 1e-30
-        step = (weight * distance).sum(0) / total
-        centre = centre + step
-        if (step**2 * total).max(initial=0) < SETTLED:
+        total = weight.sum(1) + 1e-30
+        step = np.einsum("ij,ij->i", weight, distance) / total
+        centre[moving] += step
+        unsettled = step**2 * total >= SETTLED
+        if not unsettled.any():
             break
-    return (centre * np.interp(known.sum(0), FADE_GENES, (0, 1))).reshape(shape)
+        moving, estimate, precision = moving[unsettled], estimate[unsettled], precision[unsettled]
+    return (centre * np.interp(n_known, FADE_GENES, (0, 1))).reshape(shape)
 
 
 def centre_variance(variance: Array, pair: Array, background: Array) -> Array:

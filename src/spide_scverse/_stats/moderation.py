@@ -24,7 +24,7 @@ MAX_STRATA = 4
 EM_STEPS = 40
 # Below the first number of triplets the test is a t-test; it fades into the moderated test up to the second.
 FADE_TRIPLETS = (30, 400)
-ROWS_PER_CHUNK = 2048
+ROWS_PER_CHUNK = 4096
 
 
 @dataclass(frozen=True)

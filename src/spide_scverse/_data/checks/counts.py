@@ -42,9 +42,9 @@ def checked_counts(
         fix = f"Pass layer={others[0]!r}, which does." if others else "Put them in a layer, and name it with `layer=`."
         raise ValueError(f"{where} holds {fault}, but the model needs something that holds raw counts. {fix}")
     limits.COUNT.check(largest, where)
-    return CountReader(matrix, n_jobs, np.dtype(np.float32) if fault else np.min_scalar_type(largest), not tidy), bool(
-        fault
-    )
+    # Torch has no unsigned types but bytes.
+    whole = np.min_scalar_type(largest if largest < 256 else -largest - 1)
+    return CountReader(matrix, n_jobs, np.dtype(np.float32) if fault else whole, not tidy), bool(fault)
 
 
 def _inspect(counts: CountReader, to_the_end: bool = False) -> tuple[str | None, int, bool]:
