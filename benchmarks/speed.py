@@ -12,9 +12,11 @@ import argparse
 import subprocess
 import tempfile
 import timeit
+from multiprocessing import get_context
 
 import numpy as np
 import pandas as pd
+import psutil
 import torch
 from shapes import SHAPES, cohort, seconds
 from threadpoolctl import threadpool_limits
@@ -33,6 +35,8 @@ from spide_scverse._fit.workers import block_size
 CPU = torch.device("cpu")
 PEER_GENES = 24
 PASSES = 3
+# The shape, the bandwidths and the repeats.
+SCALING = [("standard", (30,), 11), ("standard", (10, 30, 50, 70), 9), ("100,000 cells", (30,), 7)]
 GLMGAMPOI = """
 folder <- commandArgs(TRUE)[1]
 read <- function(name) as.matrix(read.csv(file.path(folder, name), header = FALSE))
@@ -136,17 +140,37 @@ def arithmetic():
     yield {"GFLOPS": 1e-9 / per_flop, f"{PASSES} passes": 1e9 * PASSES * (flops * per_flop + functions)}
 
 
-def scaling():
-    """Seconds for the standard shape."""
-    adata, times = analyse(cohort("standard"), device="cpu"), []
-    for _ in range(5):
-        for threads in (1, 2):
-            torch.set_num_threads(threads)
-            for sigma in ((30,), (10, 30, 50, 70)):
-                times.append((len(sigma), f"{threads} threads", seconds(analyse, adata, sigma, device="cpu")))
+def repeat_analysis(shape, sigma, running):
+    """Load the other core with the same work."""
     torch.set_num_threads(1)
-    table = pd.DataFrame(times, columns=["bandwidths", "threads", "seconds"])
-    return table.pivot_table("seconds", "bandwidths", "threads", "median").reset_index()
+    adata = cohort(shape)
+    with threadpool_limits(1):
+        while True:
+            analyse(adata, sigma, device="cpu")
+            running.set()
+
+
+def scaling():
+    """Median seconds and ratios. What two separate processes gain over one is the most that two threads could."""
+    for shape, sigma, repeats in SCALING:
+        adata, times, spawn = analyse(cohort(shape), device="cpu"), [], get_context("spawn")
+        running = spawn.Event()
+        other = spawn.Process(target=repeat_analysis, args=(shape, sigma, running), daemon=True)
+        other.start()
+        running.wait()
+        for _ in range(repeats):
+            beside = seconds(analyse, adata, sigma, device="cpu")
+            psutil.Process(other.pid).suspend()
+            one = seconds(analyse, adata, sigma, device="cpu")
+            torch.set_num_threads(2)
+            two = seconds(analyse, adata, sigma, device="cpu")
+            torch.set_num_threads(1)
+            narrow = seconds(analyse, adata, device="cpu") if len(sigma) > 1 else one
+            psutil.Process(other.pid).resume()
+            times.append((one, one / narrow, one / two, 2 * one / beside))
+        other.kill()
+        names = ["seconds", "over one bandwidth", "two threads' gain", "two processes' gain"]
+        yield {"shape": shape, "bandwidths": len(sigma), **dict(zip(names, np.median(times, 0), strict=True))}
 
 
 PARTS = {part.__name__: part for part in (standard, shapes, others, arithmetic, scaling)}

@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from spide_scverse._cells.block import Block
 from spide_scverse._cells.dispersion import MIN_DISPERSION, Histogram
 from spide_scverse._cells.evidence import Tiles, unit_evidence
 from spide_scverse._cells.model import Design, Leak
-from spide_scverse._cells.solver import solve
+from spide_scverse._cells.solver import solve, solve_bandwidths
 from spide_scverse._fit.cohort import Settings
 
 CPU = torch.device("cpu")
@@ -52,6 +53,26 @@ def test_matches_statsmodels(seed):
         reference = model.fit(start, method="bfgs", gtol=1e-8, maxiter=2000, disp=False, warn_convergence=False)
         assert (abs(found.slopes[:, gene].numpy() - reference.params[:4]) < 0.01 * reference.bse[:4]).all()
         assert found.dispersion[gene] == pytest.approx(reference.params[-1], rel=0.01)
+
+
+@given(seed=st.integers(0, 10**6), hold=st.booleans())
+def test_bandwidths_together_equal_each_alone(seed, hold):
+    counts, columns, stratum = problem(seed, [0.3, 5], [0.3, 0.3])
+    other = np.column_stack([columns[:, :1], np.random.default_rng(seed).permutation(columns[:, 1:])])
+    (first, histogram), (second, _) = block_of(counts, columns, stratum), block_of(counts, other, stratum)
+    together = solve_bandwidths([first, second], histogram, 50, 0.01, 3, hold)
+    for block, found in zip((first, second), together, strict=True):
+        (alone,) = solve_bandwidths([block], histogram, 50, 0.01, 3, hold)
+        torch.testing.assert_close(vars(found.coefficients), vars(alone.coefficients))
+
+
+@given(seed=st.integers(0, 10**6), largest=st.sampled_from([0, 3, 255, 1022, 1023, 1024, 2**15 - 1, 2**24]))
+def test_the_histogram_tallies_every_count(seed, largest):
+    counts = np.random.default_rng(seed).choice([0, largest // 2, max(largest - 1, 0), largest], (40, 5))
+    found = Histogram.of(counts.astype(np.uint8 if largest < 256 else np.min_scalar_type(-largest - 1)), CPU)
+    expected = Counter((gene, count) for (_, gene), count in np.ndenumerate(counts) if count)
+    tallied = zip(found.gene.tolist(), found.count.tolist(), found.frequency.tolist(), strict=True)
+    assert {(gene, count): frequency for gene, count, frequency in tallied} == expected
 
 
 def test_underdispersed_counts_reach_the_lower_bound():

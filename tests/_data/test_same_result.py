@@ -5,11 +5,13 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from helpers import analyse, assert_same_results, fit, niches, simulate
 from scipy import sparse
 
 import spide_scverse as spide
 from spide_scverse._data import counts
+from spide_scverse._data.checks.counts import checked_counts
 from spide_scverse._fit import plan, scheduler
 
 
@@ -41,6 +43,14 @@ def small_chunks(monkeypatch):
 def test_count_formats(adata, clean, convert, small_chunks):
     adata.X = convert(adata.X)
     assert_same_results(analyse(adata), clean)
+
+
+@pytest.mark.parametrize("largest", [255, 256, 2**15 - 1, 2**15])
+def test_counts_survive_the_narrow_type_they_are_read_in(largest):
+    counts = np.array([[0, 1, largest], [largest, 2, 0]], np.float32)
+    reader, cells = checked_counts(ad.AnnData(counts), None, 1)[0], np.array([1, 0])
+    blocks = reader.read([(cells, np.array([0])), (cells, np.array([1, 2]))])
+    assert torch.from_numpy(np.hstack(blocks)).tolist() == counts[cells].tolist()
 
 
 def test_counts_in_a_layer(adata, clean):

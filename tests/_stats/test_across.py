@@ -6,10 +6,11 @@ from helpers import ORACLES
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.linalg import block_diag
+from scipy.optimize import minimize
 
 from spide_scverse._fit.context import unit_design
 from spide_scverse._stats.across import across_patients
-from spide_scverse._stats.components import slope_variance
+from spide_scverse._stats.components import scoring_step, slope_variance
 from spide_scverse._stats.least_squares import Weighted, weigh
 from spide_scverse._stats.study import Regression
 
@@ -118,3 +119,25 @@ def test_slope_variance_is_recovered():
     assert slope_variance(information, torch.tensor(100 * slopes), design, torch.arange(400)).numpy() == pytest.approx(
         truth, rel=0.1, abs=1e-3
     )
+
+
+@given(seed=st.integers(0, 10**6), n_niches=st.integers(1, 4))
+def test_scoring_settles_at_the_restricted_likelihoods_maximum(seed, n_niches):
+    rng, rows = np.random.default_rng(seed), np.column_stack([np.ones(10), np.arange(10) % 2])
+    information, slopes = map(np.stack, zip(*(random_units(rng, 10, n_niches) for _ in range(6)), strict=True))
+    information, slopes, matrix = 3 * information, 1.5 * slopes, np.kron(rows, np.eye(n_niches))
+
+    def deviance(variance):
+        total = 0
+        for own, outcome in zip(information, slopes.reshape(6, -1), strict=True):
+            weight = block_diag(*np.linalg.inv(np.linalg.inv(own) + np.diag(variance)))
+            fitted = matrix.T @ weight @ matrix
+            residual = outcome - matrix @ np.linalg.solve(fitted, matrix.T @ weight @ outcome)
+            total += residual @ weight @ residual + np.linalg.slogdet(fitted)[1] - np.linalg.slogdet(weight)[1]
+        return total
+
+    evidence = torch.tensor(information), torch.tensor(np.einsum("guij,guj->gui", information, slopes))
+    design, variance = unit_design(Regression(rows, np.arange(10)), n_niches), torch.ones(n_niches).double()
+    for _ in range(10):
+        variance = scoring_step(*evidence, design, torch.arange(6), variance, variance >= 0)
+    np.testing.assert_allclose(variance, minimize(deviance, np.ones(n_niches), bounds=[(0, 10)] * n_niches).x, 1e-2)

@@ -10,7 +10,7 @@ from torch import Tensor
 from spide_scverse._arrays import Array, chunks
 
 # Elements in one run of slabs: a few such arrays fit a CPU's cache, or keep a GPU busy.
-RUN_ELEMENTS = {"cpu": 2**19, "cuda": 2**25}
+RUN_ELEMENTS = {"cpu": 2**18, "cuda": 2**25}
 SLAB_OVERHEAD_ITEMS = 10
 
 

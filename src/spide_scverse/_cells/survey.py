@@ -28,7 +28,7 @@ class Counts(Protocol):
         """Apply a function to the cells, genes and counts of pieces that cover the matrix once."""
 
     def read(self, selections: Sequence[tuple[Array, Array]]) -> list[Array]:
-        """The dense counts of each (cells, ascending genes), in one pass."""
+        """The dense counts of each (cells, genes), in one pass. Genes ascend through selections of the same cells."""
 
 
 def libraries(counts: Counts, is_gene: Array) -> Array:

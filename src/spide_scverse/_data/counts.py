@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -61,21 +61,20 @@ class CountReader:
         return in_threads(apply, self._spans(), self.n_jobs)
 
     def read(self, selections: Sequence[tuple[Array, Array]]) -> list[Array]:
-        """The dense counts of each (cells, ascending genes), in one pass."""
-        blocks = [np.empty((len(cells), len(genes)), self.dtype) for cells, genes in selections]
-        orders = {id(cells): np.argsort(cells) for cells, _ in selections}
-        ascending = {id(cells): cells[orders[id(cells)]] for cells, _ in selections}
+        targets, blocks = [], []
+        for _, group in groupby(selections, lambda selection: id(selection[0])):
+            (cells, *_), parts = zip(*group, strict=True)
+            order, genes = np.argsort(cells), np.concatenate(parts)
+            together = np.empty((len(cells), len(genes)), self.dtype)
+            targets.append((together, order, cells[order], genes))
+            blocks += np.split(together, np.cumsum([len(part) for part in parts[:-1]], dtype=int), 1)
 
         def fill(span: slice, gene_span: slice, piece: sparse.csr_array) -> None:
-            for same, rows in ascending.items():
-                inside = _inside(rows, span)
+            for together, order, rows, genes in targets:
+                inside, columns = _inside(rows, span), _inside(genes, gene_span)
                 own = piece[rows[inside] - span.start]
                 own.data = own.data.astype(self.dtype)
-                dense = own.toarray()
-                for block, (cells, genes) in zip(blocks, selections, strict=True):
-                    if id(cells) == same:
-                        columns = _inside(genes, gene_span)
-                        block[orders[same][inside], columns] = dense.take(genes[columns] - gene_span.start, 1)
+                together[order[inside], columns] = own.toarray().take(genes[columns] - gene_span.start, 1)
 
         for _ in self.map(fill):
             pass

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from spide_scverse._arrays import chunks
 
-SWEEP_ELEMENTS = {"cpu": 2**18, "cuda": 2**26}
 CHUNK_ELEMENTS = {"cpu": 2**19, "cuda": 2**26}
 
 
@@ -101,7 +100,7 @@ def weigh(information: Tensor, weighted_slopes: Tensor, slope_variance: Tensor) 
     variances, n = slope_variance.tolist(), len(slope_variance)
     matrices, vectors = information.reshape(-1, n * n), weighted_slopes.reshape(-1, n)
     precision, slopes = matrices.new_empty(matrices.shape), vectors.new_empty(vectors.shape)
-    for part in chunks(len(matrices), SWEEP_ELEMENTS[information.device.type] // n**2):
+    for part in chunks(len(matrices), CHUNK_ELEMENTS[information.device.type] // n**2):
         flat = matrices.new_empty((n * n + n, part.stop - part.start))
         flat[: n * n], flat[n * n :] = matrices[part].T, vectors[part].T
         both, update = flat.view(n + 1, n, -1), flat.new_empty((n + 1, flat.shape[1]))
