@@ -1,3 +1,4 @@
+import io
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import torch
 import zarr
 from distributed import Client, LocalCluster, WorkerPlugin
 from helpers import analyse, assert_same_results, simulate
+from tqdm import tqdm
 
 import spide_scverse as spide
 from spide_scverse._cells import evidence, slabs, solver, sums
@@ -98,6 +100,14 @@ def test_the_users_reduced_precision_is_set_aside_and_restored(adata, monkeypatc
     analyse(adata)
     after, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "none"
     assert seen == {"ieee"} and after == "tf32"
+
+
+def test_progress_counts_blocks_that_finish_ahead_of_their_turn(clean):
+    scheduler = Scheduler(*read_again(clean, "spide", None, 1), Resources())
+    small, large = Task(0, np.arange(2), lambda *_: None), Task(0, np.arange(2, 12), lambda *_: None)
+    with tqdm(file=io.StringIO()) as bar:
+        next(scheduler.map([small, large], bar))
+    assert bar.n == 12 * len(scheduler.plan.index[0].cells.rows)
 
 
 def first_block(adata):

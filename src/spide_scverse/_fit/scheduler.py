@@ -47,11 +47,13 @@ class Scheduler:
     def map(self, tasks: list[Task[Result]], bar: tqdm | None = None) -> Iterator[Result]:
         """The tasks' results, in order."""
         batches = [[tasks[i] for i in numbers] for numbers in reads(self.cohort.counts, map(self._size, tasks))]
-        results = self._on_threads(batches) if self.resources.client is None else self._on_cluster(batches)
-        for task, result in zip(tasks, results, strict=True):
-            if bar is not None:
-                bar.update(self._size(task))
-            yield result
+        submit = self._on_threads if self.resources.client is None else self._on_cluster
+        return submit(batches, tqdm(disable=True) if bar is None else bar)
+
+    def _counted(self, future: Any, task: Task[Any], bar: tqdm) -> Any:
+        """Tasks finish out of order, and the bar follows them as they do."""
+        future.add_done_callback(lambda _: bar.update(self._size(task)))
+        return future
 
     def _size(self, task: Task[Any]) -> int:
         return len(self.plan.index[task.index].cells.rows) * len(task.genes)
@@ -62,18 +64,17 @@ class Scheduler:
     def _profile(self, task: Task[Any]) -> Array:
         return self.plan.profile[..., task.genes][self.plan.index[task.index].cells.units]
 
-    def _on_threads(self, batches: list[list[Task[Result]]]) -> Iterator[Result]:
+    def _on_threads(self, batches: list[list[Task[Result]]], bar: tqdm) -> Iterator[Result]:
         with threads(self.resources) as workers:
             for batch in batches:
-                counts = self.cohort.counts.read(self._selections(batch))
-                futures = {
-                    i: workers.submit(_work, task.work, self.contexts[task.index], counts[i], self._profile(task))
-                    for i, task in sorted(enumerate(batch), key=lambda pair: -self._size(pair[1]))
-                }
+                counts, futures = self.cohort.counts.read(self._selections(batch)), {}
+                for i, task in sorted(enumerate(batch), key=lambda pair: -self._size(pair[1])):
+                    future = workers.submit(_work, task.work, self.contexts[task.index], counts[i], self._profile(task))
+                    futures[i] = self._counted(future, task, bar)
                 del counts
                 yield from (futures.pop(i).result() for i in range(len(batch)))
 
-    def _on_cluster(self, batches: list[list[Task[Result]]]) -> Iterator[Result]:
+    def _on_cluster(self, batches: list[list[Task[Result]]], bar: tqdm) -> Iterator[Result]:
         """Nothing is scattered, so the cluster can redo whatever a dead worker held."""
         from dask import delayed
 
@@ -91,8 +92,9 @@ class Scheduler:
         else:
             # Counts that are read here go a batch at a time, so that they are never all in memory.
             rounds = (map(job, batch, map(held, counts.read(self._selections(batch)))) for batch in batches)
+        tasks = chain(*batches)
         for jobs in rounds:
-            futures = self.resources.client.compute(list(jobs))
+            futures = [self._counted(future, next(tasks), bar) for future in self.resources.client.compute(list(jobs))]
             while futures:
                 yield futures.pop(0).result()
 
