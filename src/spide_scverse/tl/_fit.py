@@ -109,7 +109,7 @@ def fit(
     tol
         A gene has converged when a step promises less than this in twice its log-likelihood.
     block_size
-        Genes per block; by default, what keeps a block near 64 MB, or what a GPU has room for.
+        Genes per block; by default, at most 512 and about 16 million counts, or what a GPU has room for.
     device
         `"cpu"`, `"cuda"`, or `"auto"` for CUDA where torch finds it.
     n_jobs
