@@ -47,7 +47,7 @@ cat(system.time(glmGamPoi::glm_gp(counts, design, size_factors = FALSE, overdisp
 
 def fitted_problems(adata):
     """The counts (cells, genes), the columns and the sections of each index type, as they were fitted."""
-    niches = np.log1p(spide.get.niches(adata).to_numpy(float))
+    niches, dtype = np.log1p(spide.get.niches(adata).to_numpy(float)), checked_counts(adata, None, 1)[0].dtype
     for index_type, fits in spide.get.gene_fits(adata).groupby("index_type", observed=True):
         own = (adata.obs["cell_type"] == index_type) & (np.ravel(adata.X.sum(1)) > 0)
         own = (own & (own.groupby(adata.obs["patient"], observed=True).transform("sum") >= 10)).to_numpy()
@@ -56,7 +56,7 @@ def fitted_problems(adata):
         section = pd.factorize(adata.obs["section"][own])[0]
         columns -= columns.groupby(section).transform("mean")
         counts = counts[:, adata.var_names.isin(fits["gene"])].toarray()
-        yield counts.astype(checked_counts(adata, None, 1)[0].dtype), columns.to_numpy(), section
+        yield counts.astype(dtype), columns.to_numpy(), section
 
 
 def our_solver(counts, columns, section):

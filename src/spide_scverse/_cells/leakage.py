@@ -22,7 +22,7 @@ def leak_rates(block: Block, leak: Leak, histogram: Histogram, n_niches: int) ->
     """Alternate Newton steps for the genes with scoring steps for the rates, shrunk to their common value."""
     fit = solve_bandwidths([block], histogram, 1, 0, n_niches)[0].coefficients
     for _ in range(MAX_ROUNDS):
-        score, information, taken_up = _profile_score(replace(block, leak=leak), leak, fit, histogram.n_cells)
+        score, information, taken_up = _profile_score(replace(block, leak=leak), fit, histogram.n_cells)
         alone = torch.stack([leak.rate + torch.linalg.solve(information, score), 1 / information.diagonal()])
         rate = alone.new_tensor(_shrink(*alone.cpu().numpy()).clip(0, 1))
         change, leak = rate - leak.rate, replace(leak, rate=rate.float())
@@ -34,7 +34,7 @@ def leak_rates(block: Block, leak: Leak, histogram: Histogram, n_niches: int) ->
     return leak.rate
 
 
-def _profile_score(block: Block, leak: Leak, at: Coefficients, n_cells: int) -> tuple[Tensor, Tensor, Tensor]:
+def _profile_score(block: Block, at: Coefficients, n_cells: int) -> tuple[Tensor, Tensor, Tensor]:
     """The score (units,) and information (units, units) of the rates, less what the genes' coefficients can take up.
 
     Also how far each intercept (strata, genes) falls per unit of rate.
@@ -42,7 +42,7 @@ def _profile_score(block: Block, leak: Leak, at: Coefficients, n_cells: int) -> 
     design, dispersion, (left, right) = block.design, at.dispersion.float(), block.design.slope_pairs
     projected = at.slopes.new_zeros((3, design.slabs.n_groups, len(design.columns), block.n_genes))
     products, direct = at.slopes.new_zeros((len(left), block.n_genes)), design.slabs.zeros(2, block.n_genes)
-    parts = block.means(at), block.leak_factors(torch.ones_like(leak.rate)), block.scratch("terms", 6)
+    parts = block.means(at), block.leak_factors(dispersion.new_ones(design.n_units)), block.scratch("terms", 6)
     for (run, own, mean), factors, scratch in zip(*parts, strict=True):
         terms, pairs = scratch.chunk(2)
         # The mean's derivative by its own logarithm, the residual, and the derivative by the rate, all in SD.

@@ -23,11 +23,7 @@ def run(cohort: Cohort, plan: Plan, settings: Settings, resources: Resources) ->
         filling, rest = np.split(rest, [max(room, 0)])
         first = np.union1d(index.pilot, filling)
         read = np.union1d(first, index.leak_genes)
-        positions = (
-            np.searchsorted(read, index.leak_genes),
-            np.searchsorted(read, first),
-            first.searchsorted(index.pilot),
-        )
+        positions = read.searchsorted(index.leak_genes), read.searchsorted(first), first.searchsorted(index.pilot)
         pilots.append(Task(number, read, partial(_first_block, *positions)))
         firsts.append(first)
         others.append(rest)

@@ -33,7 +33,7 @@ def fit_blocks(
 def _normalised(context: Context, block: Block) -> Tensor:
     """Log1p counts at the typical depth, unless the values are normalised already."""
     if context.is_normalised:
-        return block.counts.float()
+        return block.counts
     level = context.cells.nuisance_level[context.cells.unit, :1]
     log_size = block.design.slabs.spread(context.cells.nuisance[:, :1] + level - level.mean())
     return (block.counts / log_size.exp()).log1p_()
