@@ -62,7 +62,7 @@ def fitted_problems(adata):
 def our_solver(counts, columns, section):
     design = Design.of(columns, section, section, CPU)
     for genes in chunks(counts.shape[1], block_size(len(counts), CPU)):
-        block, histogram = Block.of(design, counts[:, genes]), Histogram.of(counts[:, genes], CPU)
+        block, histogram = Block.of(design, counts[:, genes]), Histogram.of(counts[:, genes])
         solve_bandwidths([block], histogram, Settings.max_iter, Settings.tol, columns.shape[1] - 1)
 
 

@@ -30,7 +30,7 @@ def problem(seed, means, dispersions, sizes=(300, 41, 500, 160)):
 
 def block_of(counts, columns, stratum, unit=None):
     design = Design.of(columns, stratum, stratum if unit is None else unit, CPU)
-    return Block.of(design, counts), Histogram.of(counts, CPU)
+    return Block.of(design, counts), Histogram.of(counts)
 
 
 def solved(*arrays):
@@ -69,7 +69,7 @@ def test_bandwidths_together_equal_each_alone(seed, hold):
 @given(seed=st.integers(0, 10**6), largest=st.sampled_from([0, 3, 255, 1022, 1023, 1024, 2**15 - 1, 2**24]))
 def test_the_histogram_tallies_every_count(seed, largest):
     counts = np.random.default_rng(seed).choice([0, largest // 2, max(largest - 1, 0), largest], (40, 5))
-    found = Histogram.of(counts.astype(np.uint8 if largest < 256 else np.min_scalar_type(-largest - 1)), CPU)
+    found = Histogram.of(counts.astype(np.uint8 if largest < 256 else np.min_scalar_type(-largest - 1)))
     expected = Counter((gene, count) for (_, gene), count in np.ndenumerate(counts) if count)
     tallied = zip(found.gene.tolist(), found.count.tolist(), found.frequency.tolist(), strict=True)
     assert {(gene, count): frequency for gene, count, frequency in tallied} == expected

@@ -43,7 +43,7 @@ def fitted(gene, random, **settings):
     context, design = Context(cells, study, settings, CPU, 8, False), Design.of(cells.columns(0), unit, unit, CPU)
     counts = CELLS[[gene]].to_numpy()
     block = Block.of(design, counts)
-    start = solve(block, Histogram.of(counts, CPU), 50, 1e-3)
+    start = solve(block, Histogram.of(counts), 50, 1e-3)
     start.coefficients.dispersion[:] = 0.3
     return context, mixed.fit_blocks(context, 0, [block], [start], Shared(None, np.array([VARIANCES[random]], float)))
 

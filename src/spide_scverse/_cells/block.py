@@ -1,24 +1,26 @@
 """A block of genes, and passes over its cells.
 
-Each call to torch hands the interpreter to another thread, so a pass makes few: all views are cut beforehand.
+Torch hands the interpreter to another thread at each call, again when it frees a tensor, and again in an in-place
+method. So a pass cuts its views beforehand, and writes with `out=`.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import repeat
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from spide_scverse._arrays import Array
+from spide_scverse._arrays import Array, chunks
 from spide_scverse._cells.model import Coefficients, Design, Leak
 from spide_scverse._cells.workspace import workspace
 
 LOG2_MEAN_LIMIT = 40
+Views = TypeVar("Views")
 
 
 @dataclass(frozen=True)
@@ -27,18 +29,13 @@ class Run:
 
     stratum: Tensor  # (slabs,)
     counts: Tensor  # (slabs, length, genes)
-    columns: Tensor  # (1 + slopes, slots)
     is_cell: Tensor  # (1, slots)
     by_slot: Tensor  # (slabs, length, 1 + slopes)
     by_column: Tensor  # (slabs, 1 + slopes, length)
 
-    def products(self, left: Tensor, right: Tensor) -> Tensor:
-        """Products of pairs of columns (pairs, slots)."""
-        return self.columns.index_select(0, left).mul_(self.columns.index_select(0, right))
-
     def add(self, totals: Tensor, values: Tensor, axis: int = 0) -> None:
         """Add a value per slab to its stratum's total."""
-        totals.index_add_(axis, self.stratum, values.double())
+        torch.index_add(totals, axis, self.stratum, values.double(), out=totals)
 
     def project(self, totals: Tensor, values: Tensor) -> None:
         """Add each column's product with `values` (..., slabs, length, genes) to (..., strata, 1 + slopes, genes)."""
@@ -78,11 +75,11 @@ class Block:
         """Values (slabs, ...) by run."""
         return values.split_with_sizes(self._slabs_per_run)
 
-    def scratch(self, name: str, n: int) -> list[Tensor]:
-        """For each run, n arrays in the shape of its counts, all in the same workspace."""
+    def scratch(self, name: str, n: int, cut: Callable[[Tensor], Views]) -> list[Views]:
+        """For each run, what `cut` makes of n arrays in the shape of its counts, all in the same workspace."""
         per_slab = self.counts.shape[1:]
         memory = workspace(name, (n * max(self._slabs_per_run), *per_slab), self.counts.device)
-        views = {size: memory[: n * size].view(n, size, *per_slab) for size in set(self._slabs_per_run)}
+        views = {size: cut(memory[: n * size].view(n, size, *per_slab)) for size in set(self._slabs_per_run)}
         return [views[size] for size in self._slabs_per_run]
 
     @cached_property
@@ -91,11 +88,23 @@ class Block:
         return [run.stop - run.start for run in runs]
 
     @cached_property
+    def _slots_per_run(self) -> list[int]:
+        return [n * self.counts.shape[1] for n in self._slabs_per_run]
+
+    @cached_property
     def runs(self) -> list[Run]:
-        columns, slots = self.design.columns, [n * self.counts.shape[1] for n in self._slabs_per_run]
-        flat = (rows.flatten(1).split_with_sizes(slots, 1) for rows in (columns, columns[:1]))
+        columns = self.design.columns
+        is_cell = columns[:1].flatten(1).split_with_sizes(self._slots_per_run, 1)
         by_slab = map(self.split, (columns.permute(1, 2, 0), columns.transpose(0, 1)))
-        return list(map(Run, self.split(self.design.slabs.group), self.split(self.counts), *flat, *by_slab))
+        return list(map(Run, self.split(self.design.slabs.group), self.split(self.counts), is_cell, *by_slab))
+
+    def products(self, pairs: Tensor) -> Iterator[Tensor]:
+        """For each run, the products of some pairs of columns (pairs, slots). Those of several are made at once."""
+        (left, right), slots = pairs, self._slots_per_run
+        groups = [slots[runs] for runs in chunks(len(slots), self.n_genes // len(left))]
+        parts = self.design.columns.flatten(1).split_with_sizes([sum(sizes) for sizes in groups], 1)
+        for columns, sizes in zip(parts, groups, strict=True):
+            yield from columns.index_select(0, left).mul_(columns.index_select(0, right)).split_with_sizes(sizes, 1)
 
     def leak_factors(self, rate: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """For each run, two matrices whose product is the counts that would leak at these rates (units,)."""
@@ -113,9 +122,9 @@ class Block:
         by_stratum = torch.cat([at.intercepts[:, None], at.slopes.expand(len(at.intercepts), -1, -1)], 1)
         by_slab = by_stratum.div_(math.log(2)).float().index_select(0, self.design.slabs.group)
         leaks = repeat(None) if self.leak is None else self.leak_factors(self.leak.rate)
-        for run, coefficients, leak, both in zip(
-            self.runs, self.split(by_slab), leaks, self.scratch("means", 2), strict=False
+        for run, coefficients, leak, (own, mean) in zip(
+            self.runs, self.split(by_slab), leaks, self.scratch("means", 2, Tensor.unbind), strict=False
         ):
-            own, mean = both.unbind()
-            torch.bmm(run.by_slot, coefficients, out=own).clamp_(-LOG2_MEAN_LIMIT, LOG2_MEAN_LIMIT).exp2_()
+            torch.bmm(run.by_slot, coefficients, out=own)
+            torch.exp2(torch.clamp(own, -LOG2_MEAN_LIMIT, LOG2_MEAN_LIMIT, out=own), out=own)
             yield run, own, own if leak is None else torch.baddbmm(own, *leak, out=mean)

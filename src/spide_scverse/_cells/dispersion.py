@@ -1,11 +1,13 @@
-"""Newton's method for the negative binomial dispersion ψ, where Var = μ + ψμ²."""
+"""Newton's method for the negative binomial dispersion ψ, where Var = μ + ψμ².
+
+This is a few numbers per gene, so it is numpy on any device: a small call to torch costs several times as much.
+"""
 
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from spide_scverse._arrays import Array, chunks
 
@@ -19,14 +21,14 @@ MAX_DISPERSION = 1e3
 class Histogram:
     """How often each gene has each non-zero count, which is all that the gamma-function terms depend on."""
 
-    gene: Tensor
-    count: Tensor
-    frequency: Tensor
+    gene: Array
+    count: Array
+    frequency: Array
     n_genes: int
     n_cells: int
 
     @classmethod
-    def of(cls, counts: Array, device: torch.device) -> Self:
+    def of(cls, counts: Array) -> Self:
         """From whole numbers (cells, genes). Small ones are tallied, and the few large ones sorted."""
         n_cells, n_genes = counts.shape
         n_small = min(int(counts.max(initial=0)) + 1, SMALL_COUNTS)
@@ -43,40 +45,39 @@ class Histogram:
         small = n_genes + np.flatnonzero(table[n_genes:])
         rare, times = np.unique(np.hstack(large), return_counts=True)
         count, gene = np.divmod(np.append(small, rare), n_genes)
-        parts = gene, count.astype(float), np.append(table[small], times).astype(float)
-        gene_of, count_of, frequency = (torch.as_tensor(part, device=device) for part in parts)
-        return cls(gene_of, count_of, frequency, n_genes, n_cells)
+        return cls(gene, count.astype(float), np.append(table[small], times).astype(float), n_genes, n_cells)
 
-    def take(self, kept: Tensor) -> Self:
+    def take(self, kept: Array) -> Self:
         """The histogram of the genes in a mask."""
-        rows, number = kept[self.gene], kept.cumsum(0) - 1
+        rows, number = kept[self.gene], kept.cumsum() - 1
         return type(self)(
             number[self.gene[rows]], self.count[rows], self.frequency[rows], int(kept.sum()), self.n_cells
         )
 
-    def total(self, values: Tensor) -> Tensor:
+    def total(self, values: Array) -> Array:
         """Sum a function of the count, which is zero at zero, over each gene's cells."""
-        return values.new_zeros(self.n_genes).index_add_(0, self.gene, values * self.frequency)
+        return np.bincount(self.gene, values * self.frequency, self.n_genes)
 
 
-def dispersion_step(histogram: Histogram, dispersion: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
+def dispersion_step(histogram: Histogram, dispersion: Array, sums: Array) -> tuple[Array, Array]:
     """The score for ψ and a Newton step that stays within its bounds.
 
     With d = 1 + ψμ, `sums` holds each gene's Σ (y - μ)/d, Σ μ(1 + ψy)/d², Σ log d and Σ μ/d.
     """
     residual, observed_weight, log_inflation, weight = sums
     size = 1 / dispersion
-    shifted = histogram.count + size[histogram.gene]
-    first = histogram.total(shifted.digamma() - size.digamma()[histogram.gene])
-    second = histogram.total(shifted.polygamma(1) - size.polygamma(1)[histogram.gene])
+    arguments = torch.from_numpy(np.append(size, histogram.count + size[histogram.gene]))
+    # Scipy's trigamma is ten times as slow.
+    gammas = (arguments.polygamma(order).numpy() for order in (0, 1))
+    first, second = (histogram.total(values[len(size) :] - values[histogram.gene]) for values in gammas)
     by_size = first - log_inflation - dispersion * residual
     by_size_twice = second + dispersion**2 * (2 * weight + residual - observed_weight)
     score = -(size**2) * by_size
     information = -(size**4) * by_size_twice - 2 * size**3 * by_size
 
     # The likelihood is close to quadratic in log(ψ + 1/mean), both near Poisson and far from it.
-    scale = dispersion + histogram.n_cells / histogram.total(histogram.count).clamp_min(1)
+    scale = dispersion + histogram.n_cells / histogram.total(histogram.count).clip(1)
     floor = weight**2 / (4 * histogram.n_cells * (1 + dispersion))
-    log_step = score / (scale * torch.maximum(information - score / scale, floor))
-    target = dispersion + scale * log_step.clamp(-1, 1).expm1()
-    return score, target.maximum(dispersion / 30).clamp(MIN_DISPERSION, MAX_DISPERSION) - dispersion
+    log_step = score / (scale * np.maximum(information - score / scale, floor))
+    target = dispersion + scale * np.expm1(log_step.clip(-1, 1))
+    return score, np.maximum(target, dispersion / 30).clip(MIN_DISPERSION, MAX_DISPERSION) - dispersion

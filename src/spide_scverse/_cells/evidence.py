@@ -75,10 +75,10 @@ def unit_evidence(block: Block, tiles: Tiles, fit: Coefficients, n_niches: int) 
     n_columns = len(design.columns)
     for run in tiles.slabs.runs(block.n_genes * n_columns // 4):
         sums, stratum = tiles.sums(weights, run, n_columns), tiles.slabs.group[run]
-        shrinkage, products = -variance / (1 + variance * sums[0]), workspace("terms", sums.shape, sums.device)
-        pairs = [torch.mul(row * shrinkage, sums[i:], out=products[i:]).sum(2) for i, row in enumerate(sums.unbind())]
-        information.index_add_(0, stratum, torch.cat(pairs).double().transpose(0, 1))
-        score.index_add_(0, stratum, sums.mul_(shrinkage * tile_residual[run]).sum(2).double().transpose(0, 1))
+        root_shrinkage = sums[0].mul(variance).add_(1).div_(variance).rsqrt_()
+        information.index_add_(0, stratum, _pair_sums(sums.mul_(root_shrinkage)), alpha=-1)
+        taken_up = sums.mul_(root_shrinkage.mul_(tile_residual[run])).sum(2)
+        score.index_add_(0, stratum, taken_up.double().transpose(0, 1), alpha=-1)
 
     # A stratum with no counts says nothing of slopes, even where leakage predicts some.
     has_counts = (block.totals > 0)[:, None]
@@ -96,18 +96,28 @@ def working_values(block: Block, at: Coefficients) -> tuple[Tensor, Tensor, Tens
 
     The next call overwrites the first two.
     """
-    design, dispersion, (left, right) = block.design, at.dispersion.float(), block.design.upper
+    design, dispersion = block.design, at.dispersion.float()
     weights, residuals = workspace("working values", (2, *block.counts.shape), block.counts.device).unbind()
-    information, score = (design.slabs.zeros(n, block.n_genes) for n in (len(left), len(design.columns)))
+    information, score = (design.slabs.zeros(n, block.n_genes) for n in (design.upper.shape[1], len(design.columns)))
     one = dispersion.new_ones(())
-    parts = block.means(at), block.split(weights), block.split(residuals)
-    for (run, own, mean), weight, residual in zip(*parts, strict=True):
-        own_over_variance = torch.div(own, torch.addcmul(one, mean, dispersion, out=weight).mul_(mean), out=weight)
-        residual.copy_(run.counts).sub_(mean).mul_(own_over_variance)
-        weight *= own
-        run.add(information, run.products(left, right).view(-1, *weight.shape[:2]).transpose(0, 1) @ weight)
+    parts = block.means(at), block.split(weights), block.split(residuals), block.products(design.upper)
+    for (run, own, mean), weight, residual, products in zip(*parts, strict=True):
+        variance = torch.mul(torch.addcmul(one, mean, dispersion, out=weight), mean, out=weight)
+        own_over_variance = torch.div(own, variance, out=weight)
+        torch.mul(torch.sub(residual.copy_(run.counts), mean, out=residual), own_over_variance, out=residual)
+        torch.mul(own_over_variance, own, out=weight)
+        run.add(information, products.view(-1, *weight.shape[:2]).transpose(0, 1) @ weight)
         run.project(score, residual)
     return weights, residuals, information, score
+
+
+def _pair_sums(values: Tensor) -> Tensor:
+    """From (columns, slabs, length, genes), each slab's sums of products of columns (slabs, pairs, genes)."""
+    sizes, products = list(range(len(values), 0, -1)), workspace("terms", values.shape, values.device)
+    packed = values.new_empty((sum(sizes), values.shape[1], values.shape[3]))
+    for i, (row, sums) in enumerate(zip(values, packed.split_with_sizes(sizes), strict=True)):
+        torch.sum(torch.mul(row, values[i:], out=products[i:]), 2, out=sums)
+    return packed.double().transpose(0, 1)
 
 
 def _tile_variance(weight: Tensor, residual: Tensor, stratum_weight: Tensor) -> Tensor:

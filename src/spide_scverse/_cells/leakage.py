@@ -39,21 +39,21 @@ def _profile_score(block: Block, at: Coefficients, n_cells: int) -> tuple[Tensor
 
     Also how far each intercept (strata, genes) falls per unit of rate.
     """
-    design, dispersion, (left, right) = block.design, at.dispersion.float(), block.design.slope_pairs
+    design, dispersion, pairs = block.design, at.dispersion.float(), block.design.slope_pairs
     projected = at.slopes.new_zeros((3, design.slabs.n_groups, len(design.columns), block.n_genes))
-    products, direct = at.slopes.new_zeros((len(left), block.n_genes)), design.slabs.zeros(2, block.n_genes)
-    parts = block.means(at), block.leak_factors(dispersion.new_ones(design.n_units)), block.scratch("terms", 6)
-    for (run, own, mean), factors, scratch in zip(*parts, strict=True):
-        terms, pairs = scratch.chunk(2)
+    products, direct = at.slopes.new_zeros((pairs.shape[1], block.n_genes)), design.slabs.zeros(2, block.n_genes)
+    one, scratch = dispersion.new_ones(()), block.scratch("terms", 6, lambda six: (*six.chunk(2), *six[:4]))
+    parts = block.means(at), block.leak_factors(one.expand(design.n_units)), block.products(pairs), scratch
+    for (run, own, mean), factors, columns, views in zip(*parts, strict=True):
+        terms, weighted, by_own, residual, by_rate, weight = views
         # The mean's derivative by its own logarithm, the residual, and the derivative by the rate, all in SD.
-        by_own, residual, by_rate = terms.unbind()
         by_own.copy_(own)
         residual.copy_(run.counts).sub_(mean)
         torch.bmm(*factors, out=by_rate)
-        terms *= torch.mul(mean, dispersion, out=pairs[0]).add_(1).mul_(mean).rsqrt_()
-        run.project(projected, torch.mul(terms, by_own, out=pairs))
-        products += run.products(left, right) @ pairs[0].flatten(0, 1)
-        run.add(direct, torch.mul(terms[1:], by_rate, out=pairs[1:]).sum(2).transpose(0, 1))
+        terms *= torch.addcmul(one, mean, dispersion, out=weight).mul_(mean).rsqrt_()
+        run.project(projected, torch.mul(terms, by_own, out=weighted))
+        products += columns @ weight.flatten(0, 1)
+        run.add(direct, torch.mul(terms[1:], by_rate, out=weighted[1:]).sum(2).transpose(0, 1))
 
     weights, scores, levers = projected
     ridge = torch.full_like(at.slopes, LEAK_RIDGE)

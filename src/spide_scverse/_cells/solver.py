@@ -1,12 +1,16 @@
 """The negative binomial solver: safeguarded Newton steps for a block of genes at once."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.linalg import vecdot
 from torch.nn.functional import pad
 
+from spide_scverse._arrays import Array
 from spide_scverse._cells.block import Block
 from spide_scverse._cells.dispersion import MAX_DISPERSION, MIN_DISPERSION, Histogram, dispersion_step
 from spide_scverse._cells.model import Coefficients
@@ -75,12 +79,10 @@ def solve(
     ridge[0] += OFFSET_RIDGE * offset
     start = start or _start(block, histogram, torch.maximum(totals - leaked, totals / 4) + pseudo_count, totals)
     solution = torch.cat([start.intercepts, start.slopes, start.dispersion[None]])
-    active = torch.arange(block.n_genes, device=solution.device)
-    converged = torch.zeros_like(active, dtype=torch.bool)
-    last_step, last_gain = torch.zeros_like(solution), torch.zeros_like(leaked_share)
-    curvature = None
+    active, converged = np.arange(block.n_genes), np.zeros(block.n_genes, bool)
+    current, last_step, last_gain = solution.clone(), torch.zeros_like(solution), np.zeros(block.n_genes)
+    curvature, on_device = None, partial(torch.as_tensor, device=solution.device)
     for iteration in range(max_iter):
-        current = solution[:, active]
         at = _split(current, len(totals))
         # The first step changes the curvature little, so the second pass saves a third of its work and keeps it.
         known = at_start if iteration == 0 else None
@@ -88,26 +90,27 @@ def solve(
         curvature = sums.weights, sums.products
         if iteration == 0 and n_held:
             ridge[-n_held:] += _hold(*_linearise(sums, at, pseudo_count, ridge))[-n_held:]
-        score, step, damping = _newton_step(sums, histogram, at, pseudo_count, ridge)
-        gain = (score * step).sum(0)
+        score, step, damping, is_settled = _newton_step(sums, histogram, at, pseudo_count, ridge)
+        gain, along_last = (vecdot(score, direction, dim=0).cpu().numpy() for direction in (step, last_step))
         # The scores at both ends of the last step say whether it went downhill, with no likelihood to compute.
-        overshot = ~((score * last_step).sum(0) >= -0.8 * last_gain - tol) | ~(gain >= 0)
+        overshot = ~(along_last >= -0.8 * last_gain - tol) | ~(gain >= 0)
         # A small dispersion can be far from its optimum, in proportion, while the likelihood barely shows it.
-        done = ~overshot & (gain < torch.where(step[-1].abs() < SETTLED_DISPERSION * at.dispersion, tol, tol / 10))
-        solution[:, active] = current + torch.where(overshot, -0.6 * last_step, damping * step)
-        last_step = torch.where(overshot, 0.4 * last_step, damping * step)
-        last_gain = torch.where(overshot, 0.4 * last_gain, damping * gain)
-        converged[active] = done
-        kept = (~done).nonzero()[:, 0]
-        if len(kept) == 0:
+        converged[active] = done = ~overshot & (gain < np.where(is_settled, tol, tol / 10))
+        move, share = np.where(overshot, [[-0.6], [0.4]], damping)
+        step = torch.where(on_device(overshot), last_step, step)
+        current.addcmul_(step, on_device(move))
+        solution[:, on_device(active)] = current
+        last_step, last_gain = step.mul_(on_device(share)), share * np.where(overshot, last_gain, gain)
+        if done.all():
             break
-        if len(kept) < len(active):
+        if done.any():
+            kept, active, last_gain = on_device(np.flatnonzero(~done)), active[~done], last_gain[~done]
             block, histogram = block.take(kept), histogram.take(~done)
             curvature = sums.weights[..., kept], sums.products[kept]
-            active, last_step, last_gain, pseudo_count, ridge = (
-                values[..., kept] for values in (active, last_step, last_gain, pseudo_count, ridge)
+            current, last_step, pseudo_count, ridge = (
+                values[:, kept] for values in (current, last_step, pseudo_count, ridge)
             )
-    return Solution(_split(solution, len(totals)), converged)
+    return Solution(_split(solution, len(totals)), on_device(converged))
 
 
 def solve_bandwidths(
@@ -147,7 +150,7 @@ def _start(block: Block, histogram: Histogram, own_totals: Tensor, totals: Tenso
     slopes = totals.new_zeros((block.design.n_slopes, block.n_genes))
     slopes[0] = 1
     squared_means = (totals * (totals - 1) * depth[:, 1:] / depth[:, :1] ** 2).sum(0).clamp_min(1e-3)
-    dispersion = histogram.total(histogram.count * (histogram.count - 1)) / squared_means - 1
+    dispersion = totals.new_tensor(histogram.total(histogram.count * (histogram.count - 1))) / squared_means - 1
     return Coefficients(
         (own_totals / depth[:, :1]).log(), slopes, dispersion.clamp(10 * MIN_DISPERSION, MAX_DISPERSION / 100)
     )
@@ -176,14 +179,22 @@ def _hold(hessian: Hessian, intercept_score: Tensor, slope_score: Tensor) -> Ten
 
 def _newton_step(
     sums: Sums, histogram: Histogram, at: Coefficients, pseudo_count: Tensor, ridge: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The score and the step, stacked as the coefficients are, and the share of each gene's step that is safe."""
+) -> tuple[Tensor, Tensor, Array, Array]:
+    """The score and the step, stacked as the coefficients are.
+
+    Then for each gene the share of its step that is safe, and whether its dispersion has all but stopped moving.
+    """
     hessian, intercept_score, slope_score = _linearise(sums, at, pseudo_count, ridge)
     intercepts, slopes = hessian.solve(intercept_score, slope_score)
-    dispersion_score, dispersion = dispersion_step(histogram, at.dispersion, sums.for_dispersion)
-    rms_step = ((slopes.T[:, None] @ hessian.schur @ slopes.T[..., None])[:, 0, 0] / hessian.total.sum(0)).sqrt()
+    by_gene = slopes.T[..., None]
+    mean_square = (by_gene.mT @ hessian.schur @ by_gene).flatten() / hessian.total.sum(0)
+    per_gene = torch.vstack([mean_square.sqrt_(), at.dispersion, sums.for_dispersion]).cpu().numpy()
+    with np.errstate(all="ignore"):
+        score, step = dispersion_step(histogram, per_gene[1], per_gene[2:])
+        damping = np.minimum(MAX_RMS_STEP / per_gene[0], 1)
     return (
-        torch.cat([intercept_score, slope_score, dispersion_score[None]]),
-        torch.cat([intercepts, slopes, dispersion[None]]),
-        (MAX_RMS_STEP / rms_step).clamp_max(1),
+        torch.cat([intercept_score, slope_score, torch.as_tensor(score[None], device=slopes.device)]),
+        torch.cat([intercepts, slopes, torch.as_tensor(step[None], device=slopes.device)]),
+        damping,
+        abs(step) < SETTLED_DISPERSION * per_gene[1],
     )

@@ -25,29 +25,29 @@ def accumulate(blocks: Sequence[Block], at: Coefficients, curvature: tuple[Tenso
     A `curvature` stands in for the weights and the products.
     """
     first, dispersion, zeros = blocks[0], at.dispersion.float(), at.dispersion.new_zeros
-    design, n_terms, (left, right) = first.design, 1 if curvature else 2, first.design.slope_pairs
+    design, n_terms, pairs = first.design, 1 if curvature else 2, first.design.slope_pairs
     projected = [zeros((n_terms, design.slabs.n_groups, len(design.columns), first.n_genes)) for _ in blocks]
-    products, dispersion_sums = [zeros((len(left), first.n_genes)) for _ in blocks], zeros((4, 1, first.n_genes))
-    for number, ((run, own, mean), terms) in enumerate(zip(first.means(at), first.scratch("terms", 4), strict=True)):
-        residual, observed, log_inflation, weight = terms.unbind()
-        torch.mul(mean, dispersion, out=log_inflation)
-        torch.add(log_inflation, 1, out=weight)
-        log_inflation.log1p_()
-        residual.copy_(run.counts).sub_(mean).div_(weight)
+    products, factors = [zeros((pairs.shape[1], first.n_genes)) for _ in blocks], [b.products(pairs) for b in blocks]
+    one, by_run = dispersion.new_ones(()), dispersion.new_empty((len(first.runs), 4, 1, first.n_genes))
+    scratch = first.scratch("terms", 4, lambda four: (*four, four[:n_terms], four.flatten(1, 2), four[1].flatten(0, 1)))
+    for number, ((run, own, mean), views, totals) in enumerate(zip(first.means(at), scratch, by_run, strict=True)):
+        residual, observed, log_inflation, weight, for_mean, terms_by_slot, observed_by_slot = views
+        torch.add(torch.mul(mean, dispersion, out=log_inflation), one, out=weight)
+        torch.log1p(log_inflation, out=log_inflation)
+        torch.div(torch.sub(residual.copy_(run.counts), mean, out=residual), weight, out=residual)
         torch.div(mean, weight, out=weight)
-        torch.mul(residual, weight, out=observed)
-        torch.addcmul(weight, observed, dispersion, out=observed)
-        dispersion_sums += run.is_cell @ terms.flatten(1, 2)
-        terms = terms[:n_terms]
+        torch.addcmul(weight, torch.mul(residual, weight, out=observed), dispersion, out=observed)
+        torch.matmul(run.is_cell, terms_by_slot, out=totals)
         if first.leak is not None:
-            terms *= own.div_(mean)
+            torch.mul(for_mean, torch.div(own, mean, out=own), out=for_mean)
             if curvature is None:
-                observed *= own
-        for block, on_columns, on_pairs in zip(blocks, projected, products, strict=True):
-            block.runs[number].project(on_columns, terms)
+                torch.mul(observed, own, out=observed)
+        for block, on_columns, on_pairs, factor in zip(blocks, projected, products, factors, strict=True):
+            block.runs[number].project(on_columns, for_mean)
             if curvature is None:
-                on_pairs += block.runs[number].products(left, right) @ observed.flatten(0, 1)
+                torch.add(on_pairs, next(factor) @ observed_by_slot, out=on_pairs)
+    for_dispersion = by_run.sum((0, 2), dtype=torch.float64)
     return [
-        Sums(on_columns[0], *curvature or (on_columns[1], unpack(on_pairs)), dispersion_sums[:, 0])
+        Sums(on_columns[0], *curvature or (on_columns[1], unpack(on_pairs)), for_dispersion)
         for on_columns, on_pairs in zip(projected, products, strict=True)
     ]

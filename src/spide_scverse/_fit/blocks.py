@@ -45,7 +45,7 @@ def estimate_leak_rates(context: Context, genes: Genes) -> Array:
     design = _design(context, middle(context.cells.niches), context.cells.stratum)
     block = Block.of(design, genes.counts)
     leak = _leak(context, design, genes.profile, rate)
-    histogram = Histogram.of(genes.counts, context.device)
+    histogram = Histogram.of(genes.counts)
     return leak_rates(block, leak, histogram, len(context.cells.niches[0].sd)).cpu().numpy()
 
 
@@ -62,7 +62,7 @@ def fit_cells(context: Context, genes: Genes, shared: Shared) -> Iterator[CellFi
         block = Block.of(designs[0], counts, leak and replace(leak, profile=leak.profile[..., part]))
         blocks.append([replace(block, design=design) for design in designs])
         if not settings.is_linear:
-            histogram = Histogram.of(counts, context.device)
+            histogram = Histogram.of(counts)
             solutions.append(
                 solve_bandwidths(blocks[-1], histogram, settings.max_iter, settings.tol, n_niches, is_tiled)
             )
@@ -99,7 +99,7 @@ def working_responses(context: Context, gene: Genes, shared: Shared) -> tuple[Ar
         return np.ones(len(cells.rows)), gene.counts[:, 0]
     design = _design(context, 0, cells.stratum)
     block = Block.of(design, gene.counts, _leak(context, design, gene.profile, shared.leak_rate))
-    fit = solve(block, Histogram.of(gene.counts, context.device), settings.max_iter, settings.tol).coefficients
+    fit = solve(block, Histogram.of(gene.counts), settings.max_iter, settings.tol).coefficients
     is_cell = design.slabs.item < len(cells.rows)
     weight, residual = (_to_numpy(values)[is_cell, 0] for values in working_values(block, fit)[:2])
     return weight, cells.columns(0) @ _to_numpy(fit.slopes[:, 0]) + residual / weight.clip(1e-12)

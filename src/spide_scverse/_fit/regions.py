@@ -101,14 +101,14 @@ def region_test(rng: np.random.Generator, comparison: Comparison, method: Region
 
 def _wald(comparison: Comparison, counts: Array) -> pd.DataFrame:
     """As GEE software has it: the plain sandwich, against the normal distribution."""
-    solution, found = _fit(comparison, counts, Histogram.of(counts, CPU), bias_reduced=False)
+    solution, found = _fit(comparison, counts, Histogram.of(counts), bias_reduced=False)
     table = _estimates(solution, found).assign(df=np.inf, dispersion=solution.coefficients.dispersion.numpy())
     return table.assign(t=table["estimate"] / np.sqrt(table["variance"]))
 
 
 def _score(comparison: Comparison, allowance: float, counts: Array) -> pd.DataFrame:
     """The test is one step from the fit without the region; the estimate and its interval are from the fit with it."""
-    histogram = Histogram.of(counts, CPU)
+    histogram = Histogram.of(counts)
     table = _estimates(*_fit(comparison, counts, histogram))
     null, found = _fit(comparison, counts, histogram, with_region=False)
     table["variance"] *= allowance
