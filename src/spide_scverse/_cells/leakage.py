@@ -10,7 +10,7 @@ from spide_scverse._cells.block import Block
 from spide_scverse._cells.dispersion import Histogram
 from spide_scverse._cells.model import Coefficients, Leak
 from spide_scverse._cells.packed import unpack
-from spide_scverse._cells.solver import LEAK_RIDGE, Hessian, solve, solve_bandwidths
+from spide_scverse._cells.solver import LEAK_RIDGE, Hessian, solve
 
 MAX_ROUNDS = 8
 SETTLED = 0.005
@@ -18,16 +18,19 @@ SETTLED = 0.005
 MAX_PENDING_GAIN_PER_CELL = 0.5
 
 
-def leak_rates(block: Block, leak: Leak, histogram: Histogram, n_niches: int) -> Tensor:
+def leak_rates(block: Block, leak: Leak, histogram: Histogram) -> Tensor:
     """Alternate Newton steps for the genes with scoring steps for the rates, shrunk to their common value."""
-    fit = solve_bandwidths([block], histogram, 1, 0, n_niches)[0].coefficients
+    fit, last = solve(block, histogram, 1, 0).coefficients, 0.0
     for _ in range(MAX_ROUNDS):
         score, information, taken_up = _profile_score(replace(block, leak=leak), fit, histogram.n_cells)
         alone = torch.stack([leak.rate + torch.linalg.solve(information, score), 1 / information.diagonal()])
         rate = alone.new_tensor(_shrink(*alone.cpu().numpy()).clip(0, 1))
         change, leak = rate - leak.rate, replace(leak, rate=rate.float())
-        if change.abs().max() < SETTLED:
+        size = float(change.abs().max())
+        # Steps shrink by a steady factor, so two of them tell the sum of those to come.
+        if size < SETTLED or size**2 < SETTLED / 2 * (last - size):
             break
+        last = size
         own_share = (1 - change[block.design.unit, None] * taken_up).clamp(0.1, 10)
         start = replace(fit, intercepts=fit.intercepts + own_share.log())
         fit = solve(replace(block, leak=leak), histogram, 1, 0, start).coefficients

@@ -45,8 +45,7 @@ def estimate_leak_rates(context: Context, genes: Genes) -> Array:
     design = _design(context, middle(context.cells.niches), context.cells.stratum)
     block = Block.of(design, genes.counts)
     leak = _leak(context, design, genes.profile, rate)
-    histogram = Histogram.of(genes.counts)
-    return leak_rates(block, leak, histogram, len(context.cells.niches[0].sd)).cpu().numpy()
+    return leak_rates(block, leak, Histogram.of(genes.counts)).cpu().numpy()
 
 
 def fit_cells(context: Context, genes: Genes, shared: Shared) -> Iterator[CellFit]:
