@@ -10,10 +10,11 @@ from scipy import optimize, stats
 from statsmodels.discrete.discrete_model import NegativeBinomial
 
 from spide_scverse._cells.block import Block
-from spide_scverse._cells.dispersion import MIN_DISPERSION, Histogram
+from spide_scverse._cells.dispersion import MIN_DISPERSION, Histogram, dispersion_step
 from spide_scverse._cells.evidence import Tiles, unit_evidence
-from spide_scverse._cells.model import Design, Leak
+from spide_scverse._cells.model import Coefficients, Design, Leak
 from spide_scverse._cells.solver import solve, solve_bandwidths
+from spide_scverse._cells.sums import accumulate
 from spide_scverse._fit.cohort import Settings
 
 CPU = torch.device("cpu")
@@ -73,6 +74,21 @@ def test_the_histogram_tallies_every_count(seed, largest):
     expected = Counter((gene, count) for (_, gene), count in np.ndenumerate(counts) if count)
     tallied = zip(found.gene.tolist(), found.count.tolist(), found.frequency.tolist(), strict=True)
     assert {(gene, count): frequency for gene, count, frequency in tallied} == expected
+
+
+@pytest.mark.parametrize("mean", [0.02, 3, 1e4])
+@pytest.mark.parametrize("dispersion", [MIN_DISPERSION, 2])
+def test_the_dispersions_score_survives_float32_in_many_cells(mean, dispersion):
+    rng, stratum, size = np.random.default_rng(0), np.repeat([0, 1], [50_000, 777]), 1 / dispersion
+    log_depth = rng.normal(0, 0.3, len(stratum))
+    means = mean * np.exp(log_depth)
+    counts = rng.negative_binomial(size, size / (size + means))
+    block, histogram = block_of(counts[:, None], log_depth[:, None], stratum)
+    at = Coefficients(*(torch.tensor(v, dtype=torch.float64) for v in ([[np.log(mean)]] * 2, [[1]], [dispersion])))
+    found, _ = dispersion_step(histogram, at.dispersion.numpy(), accumulate([block], at)[0].for_dispersion.numpy())
+    up, down = (stats.nbinom.logpmf(counts, n, n / (n + means)) for n in size / np.array([1.001, 0.999]))
+    by_cell = (up - down) / (0.002 * dispersion)
+    assert found.item() == pytest.approx(by_cell.sum(), abs=0.1 * np.linalg.norm(by_cell))
 
 
 def test_underdispersed_counts_reach_the_lower_bound():

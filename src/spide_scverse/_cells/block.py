@@ -29,7 +29,7 @@ class Run:
 
     stratum: Tensor  # (slabs,)
     counts: Tensor  # (slabs, length, genes)
-    is_cell: Tensor  # (1, slots)
+    padding: Tensor  # (slabs, length, 1): an offset that leaves the padding no mean to speak of
     by_slot: Tensor  # (slabs, length, 1 + slopes)
     by_column: Tensor  # (slabs, 1 + slopes, length)
 
@@ -88,19 +88,15 @@ class Block:
         return [run.stop - run.start for run in runs]
 
     @cached_property
-    def _slots_per_run(self) -> list[int]:
-        return [n * self.counts.shape[1] for n in self._slabs_per_run]
-
-    @cached_property
     def runs(self) -> list[Run]:
         columns = self.design.columns
-        is_cell = columns[:1].flatten(1).split_with_sizes(self._slots_per_run, 1)
-        by_slab = map(self.split, (columns.permute(1, 2, 0), columns.transpose(0, 1)))
-        return list(map(Run, self.split(self.design.slabs.group), self.split(self.counts), is_cell, *by_slab))
+        padding = (columns[0, ..., None] - 1) * LOG2_MEAN_LIMIT
+        by_slab = self.design.slabs.group, self.counts, padding, columns.permute(1, 2, 0), columns.transpose(0, 1)
+        return list(map(Run, *map(self.split, by_slab)))
 
     def products(self, pairs: Tensor) -> Iterator[Tensor]:
         """For each run, the products of some pairs of columns (pairs, slots). Those of several are made at once."""
-        (left, right), slots = pairs, self._slots_per_run
+        (left, right), slots = pairs, [n * self.counts.shape[1] for n in self._slabs_per_run]
         groups = [slots[runs] for runs in chunks(len(slots), self.n_genes // len(left))]
         parts = self.design.columns.flatten(1).split_with_sizes([sum(sizes) for sizes in groups], 1)
         for columns, sizes in zip(parts, groups, strict=True):
@@ -125,6 +121,6 @@ class Block:
         for run, coefficients, leak, (own, mean) in zip(
             self.runs, self.split(by_slab), leaks, self.scratch("means", 2, Tensor.unbind), strict=False
         ):
-            torch.bmm(run.by_slot, coefficients, out=own)
+            torch.baddbmm(run.padding, run.by_slot, coefficients, out=own)
             torch.exp2(torch.clamp(own, -LOG2_MEAN_LIMIT, LOG2_MEAN_LIMIT, out=own), out=own)
             yield run, own, own if leak is None else torch.baddbmm(own, *leak, out=mean)

@@ -62,15 +62,15 @@ class Histogram:
 def dispersion_step(histogram: Histogram, dispersion: Array, sums: Array) -> tuple[Array, Array]:
     """The score for ψ and a Newton step that stays within its bounds.
 
-    With d = 1 + ψμ, `sums` holds each gene's Σ (y - μ)/d, Σ μ(1 + ψy)/d², Σ log d and Σ μ/d.
+    With d = 1 + ψμ, `sums` holds each gene's Σ (y - μ)/d, Σ μ(1 + ψy)/d², Σ (log d - ψμ/d) and Σ μ/d.
     """
-    residual, observed_weight, log_inflation, weight = sums
+    residual, observed_weight, log_gap, weight = sums
     size = 1 / dispersion
     arguments = torch.from_numpy(np.append(size, histogram.count + size[histogram.gene]))
     # Scipy's trigamma is ten times as slow.
     gammas = (arguments.polygamma(order).numpy() for order in (0, 1))
     first, second = (histogram.total(values[len(size) :] - values[histogram.gene]) for values in gammas)
-    by_size = first - log_inflation - dispersion * residual
+    by_size = first - log_gap - dispersion * (residual + weight)
     by_size_twice = second + dispersion**2 * (2 * weight + residual - observed_weight)
     score = -(size**2) * by_size
     information = -(size**4) * by_size_twice - 2 * size**3 * by_size

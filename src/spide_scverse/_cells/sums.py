@@ -28,16 +28,19 @@ def accumulate(blocks: Sequence[Block], at: Coefficients, curvature: tuple[Tenso
     design, n_terms, pairs = first.design, 1 if curvature else 2, first.design.slope_pairs
     projected = [zeros((n_terms, design.slabs.n_groups, len(design.columns), first.n_genes)) for _ in blocks]
     products, factors = [zeros((pairs.shape[1], first.n_genes)) for _ in blocks], [b.products(pairs) for b in blocks]
-    one, by_run = dispersion.new_ones(()), dispersion.new_empty((len(first.runs), 4, 1, first.n_genes))
-    scratch = first.scratch("terms", 4, lambda four: (*four, four[:n_terms], four.flatten(1, 2), four[1].flatten(0, 1)))
+    one, by_run = dispersion.new_ones(()), dispersion.new_empty((len(first.runs), 4, first.n_genes))
+    scratch = first.scratch("terms", 4, lambda four: (four, *four, four[:n_terms], four[1].flatten(0, 1)))
     for number, ((run, own, mean), views, totals) in enumerate(zip(first.means(at), scratch, by_run, strict=True)):
-        residual, observed, log_inflation, weight, for_mean, terms_by_slot, observed_by_slot = views
-        torch.add(torch.mul(mean, dispersion, out=log_inflation), one, out=weight)
-        torch.log1p(log_inflation, out=log_inflation)
-        torch.div(torch.sub(residual.copy_(run.counts), mean, out=residual), weight, out=residual)
-        torch.div(mean, weight, out=weight)
+        terms, residual, observed, log_gap, weight, for_mean, observed_by_slot = views
+        inflation = torch.addcmul(one, mean, dispersion, out=weight)
+        # Rounding the inflation moves both terms alike, so this needs no log1p, which is very slow in torch 2.14.
+        torch.log(inflation, out=log_gap)
+        torch.addcdiv(log_gap, torch.sub(inflation, one, out=observed), inflation, value=-1, out=log_gap)
+        torch.div(torch.sub(residual.copy_(run.counts), mean, out=residual), inflation, out=residual)
+        torch.div(mean, inflation, out=weight)
         torch.addcmul(weight, torch.mul(residual, weight, out=observed), dispersion, out=observed)
-        torch.matmul(run.is_cell, terms_by_slot, out=totals)
+        # Near Poisson these sums all but cancel, and a matrix product would round them too coarsely.
+        torch.sum(terms, (1, 2), out=totals)
         if first.leak is not None:
             torch.mul(for_mean, torch.div(own, mean, out=own), out=for_mean)
             if curvature is None:
@@ -46,7 +49,7 @@ def accumulate(blocks: Sequence[Block], at: Coefficients, curvature: tuple[Tenso
             block.runs[number].project(on_columns, for_mean)
             if curvature is None:
                 torch.add(on_pairs, next(factor) @ observed_by_slot, out=on_pairs)
-    for_dispersion = by_run.sum((0, 2), dtype=torch.float64)
+    for_dispersion = by_run.sum(0, dtype=torch.float64)
     return [
         Sums(on_columns[0], *curvature or (on_columns[1], unpack(on_pairs)), for_dispersion)
         for on_columns, on_pairs in zip(projected, products, strict=True)

@@ -36,7 +36,7 @@ def _normalised(context: Context, block: Block) -> Tensor:
         return block.counts
     level = context.cells.nuisance_level[context.cells.unit, :1]
     log_size = block.design.slabs.spread(context.cells.nuisance[:, :1] + level - level.mean())
-    return (block.counts / log_size.exp()).log1p_()
+    return (block.counts / log_size.exp()).add_(1).log_()
 
 
 def _own_fit(context: Context, block: Block, solution: Solution) -> UnitFit:
