@@ -35,8 +35,8 @@ def resolve_table(data: Data, table_key: str | None) -> AnnData:
 def column(adata: AnnData, name: str, argument: str) -> pd.Series:
     """A column of `obs` in memory, indexed by position."""
     require_known([name], adata.obs.columns, argument, "the columns of obs")
-    frame = adata.obs[[name]]
-    return (frame if isinstance(frame, pd.DataFrame) else frame.to_memory())[name].reset_index(drop=True)
+    frame = adata.obs if isinstance(adata.obs, pd.DataFrame) else adata.obs[[name]].to_memory()
+    return frame[name].reset_index(drop=True)
 
 
 def text(label: Any) -> str:

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+import torch
 
 from spide_scverse._arrays import Array, join, membership, middle
 from spide_scverse._fit.blocks import Estimates
@@ -57,6 +58,7 @@ def assemble(cohort: Cohort, plan: Plan, settings: Settings, results: list[Index
     )
 
 
+@torch.inference_mode()
 def _index_type(
     cohort: Cohort, plan: Plan, settings: Settings, number: int, result: IndexResult
 ) -> tuple[GeneFits, IndexFits, IndexResponses]:

@@ -32,9 +32,9 @@ def level_tables(fit: Fit, tests: list[ContrastTest]) -> dict[str, pd.DataFrame]
 
 def by_pvalue(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
     filled = [table for table in tables if len(table)] or tables[:1]
-    table = pd.concat(filled) if len(filled) > 1 else filled[0]
-    mixed_labels = [name for name in tables[0].select_dtypes("category") if table[name].dtype != "category"]
-    table = table.astype(dict.fromkeys(mixed_labels, "category")) if mixed_labels else table
+    table = filled[0]
+    if len(filled) > 1:
+        table = pd.concat(filled).astype(dict.fromkeys(table.select_dtypes("category"), "category"))
     return table.sort_values("pvalue", kind="stable", ignore_index=True)
 
 
@@ -94,7 +94,7 @@ def _triplets(fit: Fit, test: ContrastTest) -> pd.DataFrame:
             "n_other": fit.index.n_other[pair],
             "niche_shift": fit.index.niche_shift[pair],
         }
-    return pd.DataFrame(columns | leak_columns(fit, contrast, row, bandwidth, niche, centred))
+    return pd.DataFrame(columns | leak_columns(fit, contrast, row, bandwidth, niche, centred), copy=False)
 
 
 def _rolled_up(fit: Fit, test: ContrastTest, triplets: pd.DataFrame) -> Iterator[pd.DataFrame]:
@@ -105,14 +105,15 @@ def _rolled_up(fit: Fit, test: ContrastTest, triplets: pd.DataFrame) -> Iterator
         found, first, n_tests = np.unique(group[order], return_index=True, return_counts=True)
         best, clear = order[first], pvalue * np.bincount(group)[group] < ALPHA
         both_ways = (np.bincount(group, clear & up) * np.bincount(group, clear & ~up))[found] > 0
-        strongest = triplets.iloc[best]
-        yield strongest[["gene", "index_type", "niche_type", "contrast", "sigma", "estimate"]].assign(
-            direction=labelled(np.where(both_ways, 2, up[best]), ["down", "up", "mixed"]),
-            pvalue=family.pvalue[found],
-            qvalue=family.qvalue[found],
-            n_tests=n_tests,
-            leak_suspect=strongest["leak_suspect"],
-        )
+        of_strongest = ["gene", "index_type", "niche_type", "contrast", "sigma", "estimate"]
+        columns = {name: triplets[name].values[best] for name in of_strongest} | {
+            "direction": labelled(np.where(both_ways, 2, up[best]), ["down", "up", "mixed"]),
+            "pvalue": family.pvalue[found],
+            "qvalue": family.qvalue[found],
+            "n_tests": n_tests,
+            "leak_suspect": triplets["leak_suspect"].values[best],
+        }
+        yield pd.DataFrame(columns, copy=False)
 
 
 def _inflation(fit: Fit, contrast: int, test: BandwidthTest) -> pd.DataFrame:
@@ -132,6 +133,6 @@ def _inflation(fit: Fit, contrast: int, test: BandwidthTest) -> pd.DataFrame:
 
 
 def contrast_labels(fit: Fit, contrast: int, n: int) -> pd.Categorical:
-    name, test = fit.contrasts[["contrast", "test"]].iloc[contrast]
-    names = fit.contrasts["contrast"][fit.contrasts["test"] == test].tolist()
-    return labelled(np.full(n, names.index(name)), names)
+    names, tests = (fit.contrasts[column].to_numpy() for column in ("contrast", "test"))
+    of_same_test = tests == tests[contrast]
+    return labelled(np.full(n, of_same_test[:contrast].sum()), names[of_same_test].tolist())
