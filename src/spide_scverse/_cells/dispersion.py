@@ -67,7 +67,7 @@ def dispersion_step(histogram: Histogram, dispersion: Array, sums: Array) -> tup
     residual, observed_weight, log_gap, weight = sums
     size = 1 / dispersion
     arguments = torch.from_numpy(np.append(size, histogram.count + size[histogram.gene]))
-    # Scipy's trigamma is ten times as slow.
+    # Scipy's trigamma is over twenty times as slow.
     gammas = (arguments.polygamma(order).numpy() for order in (0, 1))
     first, second = (histogram.total(values[len(size) :] - values[histogram.gene]) for values in gammas)
     by_size = first - log_gap - dispersion * (residual + weight)
