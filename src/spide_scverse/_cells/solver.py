@@ -80,9 +80,10 @@ def solve(
     start = start or _start(block, histogram, torch.maximum(totals - leaked, totals / 4) + pseudo_count, totals)
     solution = torch.cat([start.intercepts, start.slopes, start.dispersion[None]])
     active, converged = np.arange(block.n_genes), np.zeros(block.n_genes, bool)
-    current, last_step, last_gain = solution.clone(), torch.zeros_like(solution), np.zeros(block.n_genes)
+    last_step, last_gain = torch.zeros_like(solution), np.zeros(block.n_genes)
     curvature, on_device = None, partial(torch.as_tensor, device=solution.device)
     for iteration in range(max_iter):
+        current = solution[:, on_device(active)]
         at = _split(current, len(totals))
         # The first step changes the curvature little, so the second pass saves a third of its work and keeps it.
         known = at_start if iteration == 0 else None
@@ -98,8 +99,7 @@ def solve(
         converged[active] = done = ~overshot & (gain < np.where(is_settled, tol, tol / 10))
         move, share = np.where(overshot, [[-0.6], [0.4]], damping)
         step = torch.where(on_device(overshot), last_step, step)
-        current.addcmul_(step, on_device(move))
-        solution[:, on_device(active)] = current
+        solution[:, on_device(active)] = current.addcmul_(step, on_device(move))
         last_step, last_gain = step.mul_(on_device(share)), share * np.where(overshot, last_gain, gain)
         if done.all():
             break
@@ -107,9 +107,7 @@ def solve(
             kept, active, last_gain = on_device(np.flatnonzero(~done)), active[~done], last_gain[~done]
             block, histogram = block.take(kept), histogram.take(~done)
             curvature = sums.weights[..., kept], sums.products[kept]
-            current, last_step, pseudo_count, ridge = (
-                values[:, kept] for values in (current, last_step, pseudo_count, ridge)
-            )
+            last_step, pseudo_count, ridge = (values[:, kept] for values in (last_step, pseudo_count, ridge))
     return Solution(_split(solution, len(totals)), on_device(converged))
 
 
@@ -186,15 +184,14 @@ def _newton_step(
     """
     hessian, intercept_score, slope_score = _linearise(sums, at, pseudo_count, ridge)
     intercepts, slopes = hessian.solve(intercept_score, slope_score)
-    by_gene = slopes.T[..., None]
-    mean_square = (by_gene.mT @ hessian.schur @ by_gene).flatten() / hessian.total.sum(0)
-    per_gene = torch.vstack([mean_square.sqrt_(), at.dispersion, sums.for_dispersion]).cpu().numpy()
+    mean_square = (slopes.T[:, None] @ hessian.schur @ slopes.T[..., None]).flatten() / hessian.total.sum(0)
+    rms_step, dispersion, totals = (v.cpu().numpy() for v in (mean_square.sqrt_(), at.dispersion, sums.for_dispersion))
     with np.errstate(all="ignore"):
-        score, step = dispersion_step(histogram, per_gene[1], per_gene[2:])
-        damping = np.minimum(MAX_RMS_STEP / per_gene[0], 1)
+        score, step = dispersion_step(histogram, dispersion, totals)
+        damping = np.minimum(MAX_RMS_STEP / rms_step, 1)
     return (
         torch.cat([intercept_score, slope_score, torch.as_tensor(score[None], device=slopes.device)]),
         torch.cat([intercepts, slopes, torch.as_tensor(step[None], device=slopes.device)]),
         damping,
-        abs(step) < SETTLED_DISPERSION * per_gene[1],
+        abs(step) < SETTLED_DISPERSION * dispersion,
     )
