@@ -27,6 +27,7 @@ Views = TypeVar("Views")
 class Run:
     """Some slabs of a block."""
 
+    slabs: slice
     stratum: Tensor  # (slabs,)
     counts: Tensor  # (slabs, length, genes)
     padding: Tensor  # (slabs, length, 1): an offset that leaves the padding no mean to speak of
@@ -83,16 +84,19 @@ class Block:
         return [views[size] for size in self._slabs_per_run]
 
     @cached_property
+    def _spans(self) -> list[slice]:
+        return self.design.slabs.runs(max(self.n_genes, self.design.upper.shape[1] // 4))
+
+    @cached_property
     def _slabs_per_run(self) -> list[int]:
-        runs = self.design.slabs.runs(max(self.n_genes, self.design.upper.shape[1] // 4))
-        return [run.stop - run.start for run in runs]
+        return [span.stop - span.start for span in self._spans]
 
     @cached_property
     def runs(self) -> list[Run]:
         columns = self.design.columns
         padding = (columns[0, ..., None] - 1) * LOG2_MEAN_LIMIT
         by_slab = self.design.slabs.group, self.counts, padding, columns.permute(1, 2, 0), columns.transpose(0, 1)
-        return list(map(Run, *map(self.split, by_slab)))
+        return list(map(Run, self._spans, *map(self.split, by_slab)))
 
     def products(self, pairs: Tensor) -> Iterator[Tensor]:
         """For each run, the products of some pairs of columns (pairs, slots). Those of several are made at once."""

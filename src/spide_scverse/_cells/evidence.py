@@ -1,6 +1,8 @@
 """Reduce the cells of each unit to an information matrix and a score for the niches' slopes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -38,6 +40,7 @@ class Tiles:
     start: Array  # (tile slots + 1,): where each tile starts in `slot`
     device_start: Tensor
     columns: Tensor  # (1 + slopes, cells), in order of tile
+    of_slot: Tensor  # (the design's slabs, length): each cell's tile; the padding, which adds nothing, has the first
 
     @classmethod
     def of(cls, tile: Array, stratum: Array, design: Design) -> Self:
@@ -46,8 +49,14 @@ class Tiles:
         slabs = Slabs.of(per_group(tile, stratum), device)
         slot = np.flatnonzero(design.slabs.item.ravel() < len(tile))[np.argsort(tile, kind="stable")]
         sizes = np.append(np.bincount(tile), 0)[slabs.item.ravel()]
-        slots, start = torch.as_tensor(slot, device=device), np.append(0, np.cumsum(sizes))
-        return cls(slabs, slots, start, torch.as_tensor(start, device=device), design.columns.flatten(1)[:, slots])
+        start, of_slot = np.append(0, np.cumsum(sizes)), np.zeros_like(design.slabs.item)
+        of_slot.flat[slot] = np.arange(len(sizes)).repeat(sizes)
+        slots, device_start, of_slots = (torch.as_tensor(values, device=device) for values in (slot, start, of_slot))
+        return cls(slabs, slots, start, device_start, design.columns.flatten(1)[:, slots], of_slots)
+
+    def add(self, totals: Tensor, slabs: slice, values: Tensor) -> None:
+        """Add the values (slabs, length, genes) of some of the design's slabs to their tiles' totals."""
+        totals.flatten(0, 1).index_add_(0, self.of_slot[slabs].flatten(), values.flatten(0, 1))
 
     def sums(self, values: Tensor, run: slice = slice(None), n_columns: int = 1) -> Tensor:
         """Tile sums of `values` (slabs, length, genes) times each leading column: (columns, slabs, length, genes)."""
@@ -68,8 +77,9 @@ class Tiles:
 def unit_evidence(block: Block, tiles: Tiles, fit: Coefficients, n_niches: int) -> Evidence:
     """One scoring step from the shared fit for each unit. The niches are the design's last columns."""
     design = block.design
-    weights, residuals, information, score = working_values(block, fit)
-    tile_weight, tile_residual = tiles.sums(weights)[0], tiles.sums(residuals)[0]
+    tile_residual = block.totals.new_zeros((*tiles.slabs.item.shape, block.n_genes), dtype=torch.float32)
+    weights, information, score = working_values(block, fit, partial(tiles.add, tile_residual))
+    tile_weight = tiles.sums(weights)[0]
     variance = _tile_variance(tile_weight, tile_residual, information[tiles.slabs.group, :1].float())
 
     n_columns = len(design.columns)
@@ -91,24 +101,27 @@ def unit_evidence(block: Block, tiles: Tiles, fit: Coefficients, n_niches: int) 
     return Evidence(information, by_gene(score) + shared.view(information.shape[:3]), variance.double())
 
 
-def working_values(block: Block, at: Coefficients) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each cell's weight and residual, and each stratum's packed information and score for independent cells.
+def working_values(
+    block: Block, at: Coefficients, take_residuals: Callable[[slice, Tensor], object] = lambda *_: None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each cell's weight, and each stratum's packed information and score for independent cells.
 
-    The next call overwrites the first two.
+    The next call overwrites the weights. Residuals last for one run, so they are handed over with their slabs.
     """
     design, dispersion = block.design, at.dispersion.float()
-    weights, residuals = workspace("working values", (2, *block.counts.shape), block.counts.device).unbind()
+    weights = workspace("weights", block.counts.shape, block.counts.device)
     information, score = (design.slabs.zeros(n, block.n_genes) for n in (design.upper.shape[1], len(design.columns)))
-    one = dispersion.new_ones(())
-    parts = block.means(at), block.split(weights), block.split(residuals), block.products(design.upper)
-    for (run, own, mean), weight, residual, products in zip(*parts, strict=True):
+    one, scratch = dispersion.new_ones(()), block.scratch("terms", 1, Tensor.unbind)
+    parts = block.means(at), block.split(weights), scratch, block.products(design.upper)
+    for (run, own, mean), weight, (residual,), products in zip(*parts, strict=True):
         variance = torch.mul(torch.addcmul(one, mean, dispersion, out=weight), mean, out=weight)
         own_over_variance = torch.div(own, variance, out=weight)
         torch.mul(torch.sub(residual.copy_(run.counts), mean, out=residual), own_over_variance, out=residual)
         torch.mul(own_over_variance, own, out=weight)
         run.add(information, products.view(-1, *weight.shape[:2]).transpose(0, 1) @ weight)
         run.project(score, residual)
-    return weights, residuals, information, score
+        take_residuals(run.slabs, residual)
+    return weights, information, score
 
 
 def _pair_sums(values: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from spide_scverse._cells.block import Block
 from spide_scverse._cells.evidence import working_values
 from spide_scverse._cells.model import Coefficients
 from spide_scverse._cells.packed import by_gene, unpack
+from spide_scverse._cells.workspace import workspace
 
 MAX_RMS_STEP = 1.5
 MAX_START_BELOW_MEAN = 3.0
@@ -30,9 +31,9 @@ class UnitFit:
     @classmethod
     def at(cls, block: Block, coefficients: Tensor, dispersion: Tensor) -> Self:
         by_unit = coefficients.permute(1, 2, 0).contiguous()
-        weights, residuals, packed, score = working_values(
-            block, Coefficients(by_unit[:, 0], by_unit[:, 1:], dispersion)
-        )
+        at = Coefficients(by_unit[:, 0], by_unit[:, 1:], dispersion)
+        residuals = workspace("residuals", block.counts.shape, block.counts.device)
+        weights, packed, score = working_values(block, at, residuals.__setitem__)
         scale = working_dispersion(block, residuals.square_().div_(weights))
         information = unpack(packed / scale)
         weighted_slopes = by_gene(score / scale) + (information * coefficients[:, :, None]).sum(-1)

@@ -100,7 +100,9 @@ def working_responses(context: Context, gene: Genes, shared: Shared) -> tuple[Ar
     block = Block.of(design, gene.counts, _leak(context, design, gene.profile, shared.leak_rate))
     fit = solve(block, Histogram.of(gene.counts), settings.max_iter, settings.tol).coefficients
     is_cell = design.slabs.item < len(cells.rows)
-    weight, residual = (_to_numpy(values)[is_cell, 0] for values in working_values(block, fit)[:2])
+    residuals = torch.empty_like(block.counts, dtype=torch.float32)
+    weights = working_values(block, fit, residuals.__setitem__)[0]
+    weight, residual = (_to_numpy(values)[is_cell, 0] for values in (weights, residuals))
     return weight, cells.columns(0) @ _to_numpy(fit.slopes[:, 0]) + residual / weight.clip(1e-12)
 
 

@@ -152,7 +152,7 @@ def _fit(
     fit = solution.coefficients
     slopes = torch.nn.functional.pad(fit.slopes, (0, 0, 0, int(not with_region)))
     at = replace(fit, intercepts=fit.intercepts[per_group(part, section)], slopes=slopes)
-    packed, score = working_values(block(columns, part), at)[2:]
+    packed, score = working_values(block(columns, part), at)[1:]
     kept = [0, *range(2, score.shape[1])]
     information = unpack(packed)[:, :, kept][..., kept]
     return solution, _across_clusters(comparison, information, by_gene(score[:, kept]), bias_reduced)
