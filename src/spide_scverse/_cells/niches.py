@@ -55,15 +55,17 @@ def _through_grid(sources: Array, niche: Array, mass: Array, targets: Array, n_n
         nodes, weights = _stencil(sources[part] - corner, height)
         nodes *= n_niches
         nodes += niche[part, None]
-        weights *= mass[part, None]
-        np.add.at(grid, nodes.ravel(), weights.ravel())
+        grid += _by_point(nodes, weights, len(grid)).T @ mass[part]
     counts = np.empty((len(targets), n_niches))
     for part in chunks(len(targets), CELLS_PER_CHUNK):
-        nodes, weights = _stencil(targets[part] - corner, height)
-        starts = np.arange(0, nodes.size + 1, WINDOW**2, dtype=nodes.dtype)
-        gather = sparse.csr_array((weights.ravel(), nodes.ravel(), starts), shape=(len(nodes), width * height))
+        gather = _by_point(*_stencil(targets[part] - corner, height), width * height)
         counts[part] = gather @ grid.reshape(-1, n_niches)
     return counts * (2 * STEP**2 / np.pi)
+
+
+def _by_point(nodes: Array, weights: Array, n_nodes: int) -> sparse.csr_array:
+    starts = np.arange(0, nodes.size + 1, WINDOW**2, dtype=nodes.dtype)
+    return sparse.csr_array((weights.ravel(), nodes.ravel(), starts), shape=(len(nodes), n_nodes))
 
 
 def _stencil(position: Array, height: int) -> tuple[Array, Array]:
