@@ -27,14 +27,14 @@ def run_composition(cohort: Cohort, plan: Plan, settings: Settings, resources: R
     with scheduler.progress("composition", [task.genes for task in tasks]) as bar:
         leak_rates = list(scheduler.map(tasks, bar))
     for index, leak_rate in zip(plan.index, leak_rates, strict=True):
-        cells, genes = index.cells, np.union1d(index.reported, index.pilot)
+        cells, genes = index.cells, index.fitted
         niches, sd = zip(*(standardise(n.level - n.level.mean(0), MIN_NICHE_SD) for n in cells.niches), strict=True)
         levels = Levels.of(cohort, plan, index, leak_rate, genes)
         estimates = _estimates(cohort.study, cells.units, levels.weighted, np.stack(niches))
-        variances = np.zeros((len(niches), 1 + len(cohort.niches)))
-        results.append(IndexResult(Shared(leak_rate, variances), [genes], [estimates]))
+        shared = Shared(leak_rate, np.zeros((len(niches), 1 + len(cohort.niches))))
+        results.append(IndexResult.of(cohort, index, settings.method, shared, levels, genes, estimates))
         spreads.append(_spread(cells, np.stack(niches), np.stack(sd)))
-    fit = assemble(cohort, plan, settings, results, resources)
+    fit = assemble(cohort, plan, settings, results)
     between = {name: np.stack([spread[name] for spread in spreads]) for name in spreads[0]}
     shift = fit.index.niche_shift * (fit.index.niche_sd / between["niche_sd"].clip(MIN_NICHE_SD))[:, None]
     return centred(replace(fit, index=replace(fit.index, niche_shift=shift, **between)), resources.n_jobs)

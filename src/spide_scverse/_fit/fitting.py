@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+import torch
 
 from spide_scverse._arrays import Array
 from spide_scverse._fit.blocks import Estimates, estimate_genes, estimate_leak_rates
@@ -10,6 +11,7 @@ from spide_scverse._fit.centres import centred
 from spide_scverse._fit.cohort import Cohort, Resources, Settings
 from spide_scverse._fit.context import Context, Genes, Shared
 from spide_scverse._fit.gather import IndexResult, assemble
+from spide_scverse._fit.levels import Levels
 from spide_scverse._fit.plan import Plan
 from spide_scverse._fit.record import Fit
 from spide_scverse._fit.scheduler import Scheduler, Task
@@ -29,11 +31,14 @@ def run(cohort: Cohort, plan: Plan, settings: Settings, resources: Resources) ->
         others.append(rest)
     work = [np.append(pilot.genes, genes) for pilot, genes in zip(pilots, others, strict=True)]
 
+    @torch.inference_mode()
+    def begin_result(number: int, first: tuple[Estimates, Shared]) -> IndexResult:
+        index, (estimates, shared) = plan.index[number], first
+        levels = Levels.of(cohort, plan, index, shared.leak_rate, index.fitted)
+        return IndexResult.of(cohort, index, settings.method, shared, levels, firsts[number], estimates)
+
     with scheduler.progress("fit", work) as bar:
-        results = [
-            IndexResult(shared, [genes], [estimates])
-            for genes, (estimates, shared) in zip(firsts, scheduler.map(pilots, bar), strict=True)
-        ]
+        results = list(scheduler.map_then(begin_result, pilots, bar))
         blocks = [
             task
             for number, (genes, result) in enumerate(zip(others, results, strict=True))
@@ -42,7 +47,7 @@ def run(cohort: Cohort, plan: Plan, settings: Settings, resources: Resources) ->
         for task, (estimates, _) in zip(blocks, scheduler.map(blocks, bar), strict=True):
             results[task.index].genes.append(task.genes)
             results[task.index].estimates.append(estimates)
-    return centred(assemble(cohort, plan, settings, results, resources), resources.n_jobs)
+    return centred(assemble(cohort, plan, settings, results), resources.n_jobs)
 
 
 def _first_block(

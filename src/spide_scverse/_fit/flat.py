@@ -1,21 +1,21 @@
 """The flat responses: how a gene's level depends on the condition in each index type, and in all of them together."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from spide_scverse._arrays import Array, join
-from spide_scverse._fit.cohort import Cohort, Method
+from spide_scverse._fit.cohort import Method
 from spide_scverse._fit.context import unit_design
+from spide_scverse._fit.index_cells import IndexCells
 from spide_scverse._fit.levels import Levels
 from spide_scverse._fit.methods import compare_patients
-from spide_scverse._fit.plan import IndexPlan
 from spide_scverse._fit.record import MAX_MODEL_VARIANCE, MIN_DF, Responses
 from spide_scverse._stats.centring import typical
 from spide_scverse._stats.least_squares import least_squares
-from spide_scverse._stats.study import condition_regression
+from spide_scverse._stats.study import Study, condition_regression
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,9 @@ class IndexResponses:
     errors: Array  # (genes, contrasts - 1, the study's patients): each one's part in the error
 
     @classmethod
-    def of(
-        cls, cohort: Cohort, index: IndexPlan, genes: Array, levels: Levels, method: Method, mixed: Array | None = None
-    ) -> Self:
-        """`mixed` (genes, contrasts - 1, 3) has the estimates, variances and df of a model that fits its own."""
-        study, units = cohort.study, index.cells.units
+    def of(cls, study: Study, cells: IndexCells, genes: Array, levels: Levels, method: Method) -> Self:
+        """As the levels of these genes give them."""
+        units = cells.units
         values = np.empty((5, len(genes), len(study.contrasts)))
         errors = np.zeros((*values.shape[1:], study.patient.max() + 1), np.float32)
         for number, contrast in enumerate(study.contrasts):
@@ -43,14 +41,19 @@ class IndexResponses:
                 ..., 0
             ]
             errors[:, number, np.unique(study.patient[units])] = found.errors[:, 0]
-        if mixed is not None:
+        return cls(genes, len(cells.rows), Responses(*values), errors)
+
+    def finished(self, background_genes: Array, method: Method, mixed: Array) -> Self:
+        """Centred, and NaN where there is no test. A `mixed` model has its own estimates, variances and df."""
+        values = np.array(list(vars(self.responses).values()))
+        if method == "mixed":
             values[:4] = np.moveaxis(mixed, -1, 0)[[0, 1, 1, 2]]
         estimate, model_variance, variance, df, leaked = values
         values[:, ~((df >= MIN_DF[method]) & (model_variance > 0) & (model_variance < MAX_MODEL_VARIANCE))] = np.nan
-        background = np.isin(genes, index.background)
+        background = np.isin(self.genes, background_genes)
         both, noise = np.stack([estimate, leaked], 1), np.maximum(model_variance, variance)[:, None].repeat(2, 1)
         values[[0, -1]] -= typical(both[background], noise[background])[:, None]
-        return cls(genes, len(index.cells.rows), Responses(*values.astype(np.float32)), errors)
+        return replace(self, responses=Responses(*values.astype(np.float32)))
 
 
 def celltype_responses(types: Sequence[IndexResponses]) -> Responses:

@@ -2,38 +2,55 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 import numpy as np
 import pandas as pd
-import torch
 
 from spide_scverse._arrays import Array, join, membership, middle
 from spide_scverse._fit.blocks import Estimates
-from spide_scverse._fit.cohort import Cohort, Resources, Settings
+from spide_scverse._fit.cohort import Cohort, Method, Settings
 from spide_scverse._fit.context import Shared
 from spide_scverse._fit.flat import IndexResponses, celltype_responses, overall_responses
 from spide_scverse._fit.index_cells import IndexCells
 from spide_scverse._fit.levels import Levels
 from spide_scverse._fit.plan import IndexPlan, Plan
 from spide_scverse._fit.record import Fit, GeneFits, IndexFits
-from spide_scverse._fit.workers import threads
 from spide_scverse._stats.study import Study, condition_regression
 
 
 @dataclass(frozen=True)
 class IndexResult:
-    """What the pilot of an index type found, and each block's genes and estimates."""
+    """What follows from the pilot of an index type, and each block's genes and estimates."""
 
     shared: Shared
+    fit: IndexFits
+    flat: IndexResponses
     genes: list[Array]
     estimates: list[Estimates]
 
+    @classmethod
+    def of(
+        cls,
+        cohort: Cohort,
+        index: IndexPlan,
+        method: Method,
+        shared: Shared,
+        levels: Levels,
+        genes: Array,
+        estimates: Estimates,
+    ) -> Self:
+        """With the levels of all the fitted genes, and the first block."""
+        fit = _index_fit(cohort, index.cells, shared)
+        if method != "mixed":
+            fit.variances[:, 0] = levels.variance
+        flat = IndexResponses.of(cohort.study, index.cells, index.fitted, levels, method)
+        return cls(shared, fit, flat, [genes], [estimates])
 
-def assemble(cohort: Cohort, plan: Plan, settings: Settings, results: list[IndexResult], resources: Resources) -> Fit:
+
+def assemble(cohort: Cohort, plan: Plan, settings: Settings, results: list[IndexResult]) -> Fit:
     """The record, with nothing centred but the flat responses."""
-    with threads(resources) as workers:
-        parts = workers.map(partial(_index_type, cohort, plan, settings), range(len(results)), results)
-        gene_fits, index_fits, flat = zip(*parts, strict=True)
+    gene_fits, flat = zip(*map(partial(_index_type, plan, settings), range(len(results)), results), strict=True)
     return Fit(
         method=settings.method,
         gene_names=cohort.genes,
@@ -48,7 +65,7 @@ def assemble(cohort: Cohort, plan: Plan, settings: Settings, results: list[Index
         gene_totals=abs(plan.totals).sum(1),
         niche_of_type=cohort.niche_of_type,
         genes=join(gene_fits),
-        index=join(index_fits, np.stack),
+        index=join([result.fit for result in results], np.stack),
         celltype=celltype_responses(flat),
         overall=overall_responses(flat, len(cohort.genes)),
         centre=np.empty(0),
@@ -58,20 +75,12 @@ def assemble(cohort: Cohort, plan: Plan, settings: Settings, results: list[Index
     )
 
 
-@torch.inference_mode()
-def _index_type(
-    cohort: Cohort, plan: Plan, settings: Settings, number: int, result: IndexResult
-) -> tuple[GeneFits, IndexFits, IndexResponses]:
-    index, genes = plan.index[number], np.concatenate(result.genes)
-    order = np.argsort(genes)
+def _index_type(plan: Plan, settings: Settings, number: int, result: IndexResult) -> tuple[GeneFits, IndexResponses]:
+    index, order = plan.index[number], np.argsort(np.concatenate(result.genes))
     estimates = {name: values[order] for name, values in vars(join(result.estimates)).items()}
-    genes, mixed = genes[order], estimates.pop("flat")[:, 1:, middle(settings.sigmas)]
-    levels = Levels.of(cohort, plan, index, result.shared.leak_rate, genes)
-    index_fit = _index_fit(cohort, index.cells, result.shared)
-    if settings.method != "mixed":
-        index_fit.variances[:, 0], mixed = levels.variance, None
-    flat = IndexResponses.of(cohort, index, genes, levels, settings.method, mixed)
-    return _gene_fits(number, index, genes, estimates), index_fit, flat
+    mixed = estimates.pop("flat")[:, 1:, middle(settings.sigmas)]
+    flat = result.flat.finished(index.background, settings.method, mixed)
+    return _gene_fits(number, index, index.fitted, estimates), flat
 
 
 def _contrasts(study: Study) -> pd.DataFrame:

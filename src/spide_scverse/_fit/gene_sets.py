@@ -118,7 +118,8 @@ def _celltype_tests(analysis: Analysis, fit: Fit, sets: GeneSets, index_types: l
         own, of_type = np.flatnonzero(fit.genes.index == index), plan.index[index]
         genes = positions[own]
         levels = Levels.of(cohort, plan, of_type, fit.index.leak_rate[index, of_type.cells.units], genes)
-        errors = IndexResponses.of(cohort, of_type, genes, levels, analysis.settings.method).errors / sd[own, :, None]
+        errors = IndexResponses.of(cohort.study, of_type.cells, genes, levels, analysis.settings.method).errors
+        errors = errors / sd[own, :, None]
         for number in range(z.shape[1]):
             at = own, slice(number, number + 1)
             table = _compare(

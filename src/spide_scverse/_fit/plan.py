@@ -31,6 +31,10 @@ class IndexPlan:
     pilot: Array  # these set the variance of slopes between patients
     leak_genes: Array  # these set the leakage rates
 
+    @property
+    def fitted(self) -> Array:
+        return np.union1d(self.reported, self.pilot)
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -20,6 +20,7 @@ from spide_scverse._fit.workers import block_size, shrinking_blocks, threads
 BYTES_PER_READ = 2**29
 BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 Result = TypeVar("Result")
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,17 @@ class Scheduler:
 
     def map(self, tasks: list[Task[Result]], bar: tqdm | None = None) -> Iterator[Result]:
         """The tasks' results, in order."""
+        return self.map_then(lambda _, result: result, tasks, bar)
+
+    def map_then(
+        self, then: Callable[[int, Result], Made], tasks: list[Task[Result]], bar: tqdm | None = None
+    ) -> Iterator[Made]:
+        """What `then` makes of each task's index type and result. It runs in this process, while other tasks go on."""
         batches = [[tasks[i] for i in numbers] for numbers in reads(self.cohort.counts, map(self._size, tasks))]
-        submit = self._on_threads if self.resources.client is None else self._on_cluster
-        return submit(batches, tqdm(disable=True) if bar is None else bar)
+        bar = tqdm(disable=True) if bar is None else bar
+        if self.resources.client is None:
+            return self._on_threads(then, batches, bar)
+        return map(then, (task.index for task in tasks), self._on_cluster(batches, bar))
 
     def _counted(self, future: Any, task: Task[Any], bar: tqdm) -> Any:
         """Tasks finish out of order, and the bar follows them as they do."""
@@ -64,13 +73,17 @@ class Scheduler:
     def _profile(self, task: Task[Any]) -> Array:
         return self.plan.profile[..., task.genes][self.plan.index[task.index].cells.units]
 
-    def _on_threads(self, batches: list[list[Task[Result]]], bar: tqdm) -> Iterator[Result]:
+    def _on_threads(
+        self, then: Callable[[int, Result], Made], batches: list[list[Task[Result]]], bar: tqdm
+    ) -> Iterator[Made]:
+        def job(task: Task[Result], piece: Array) -> Made:
+            return then(task.index, _work(task.work, self.contexts[task.index], piece, self._profile(task)))
+
         with threads(self.resources) as workers:
             for batch in batches:
                 counts, futures = self.cohort.counts.read(self._selections(batch)), {}
                 for i, task in sorted(enumerate(batch), key=lambda pair: -self._size(pair[1])):
-                    future = workers.submit(_work, task.work, self.contexts[task.index], counts[i], self._profile(task))
-                    futures[i] = self._counted(future, task, bar)
+                    futures[i] = self._counted(workers.submit(job, task, counts[i]), task, bar)
                 del counts
                 yield from (futures.pop(i).result() for i in range(len(batch)))
 
