@@ -61,21 +61,28 @@ def run_tests(fit: Fit, bandwidths: list[int], options: Options) -> list[Contras
     with threads() as workers:
         pending = [workers.map(partial(_at_bandwidth, fit, enough, c), bandwidths) for c in range(len(fit.contrasts))]
         tests = [list(one) for one in pending]
-    pvalues = [cauchy(np.stack([one.pvalue for one in test], -1)) for test in tests]
-    weights = [np.ones_like(pvalue) for pvalue in pvalues]
-    if options.weighted and options.procedure == "bh" and len(tests) > 1:
-        statistics = [signed_statistic(pvalue, _direction(test)) for pvalue, test in zip(pvalues, tests, strict=True)]
-        for contrast, (name, own) in enumerate(zip(fit.contrasts["test"], statistics, strict=True)):
-            tested, others = np.isfinite(own), statistics[:1] if contrast else statistics[1:]
-            weights[contrast][tested] = np.mean([fdr_weights(name, own[tested], z[tested]) for z in others], 0)
-    return [
-        ContrastTest(number, test, weight, *_families(fit, test, pvalue, weight, options))
-        for number, (test, pvalue, weight) in enumerate(zip(tests, pvalues, weights, strict=True))
-    ]
+        combined = list(workers.map(_over_bandwidths, tests))
+        return list(workers.map(partial(_contrast_test, fit, options, combined), range(len(tests)), tests))
 
 
 def tested_index_types(fit: Fit, options: Options) -> Array:
     return fit.patients(fit.index.n_cells > 0) >= options.min_samples
+
+
+def _over_bandwidths(tests: list[BandwidthTest]) -> tuple[Array, Array]:
+    """The combined p-values, and their statistics with the sign that the strongest bandwidths have."""
+    pvalue = cauchy(np.stack([test.pvalue for test in tests], -1))
+    return pvalue, signed_statistic(pvalue, np.nansum([np.sign(test.estimate) / test.pvalue for test in tests], 0))
+
+
+def _contrast_test(
+    fit: Fit, options: Options, combined: list[tuple[Array, Array]], contrast: int, tests: list[BandwidthTest]
+) -> ContrastTest:
+    (pvalue, own), others = combined[contrast], combined[:1] if contrast else combined[1:]
+    weight, tested, name = np.ones_like(pvalue), np.isfinite(own), fit.contrasts["test"].iloc[contrast]
+    if options.weighted and options.procedure == "bh" and others:
+        weight[tested] = np.mean([fdr_weights(name, own[tested], z[tested]) for _, z in others], 0)
+    return ContrastTest(contrast, tests, weight, *_families(fit, tests, pvalue, weight, options))
 
 
 def _families(fit: Fit, tests: list[BandwidthTest], pvalue: Array, weight: Array, options: Options) -> list[Family]:
@@ -110,11 +117,6 @@ def _by_brown(fit: Fit, test: BandwidthTest) -> tuple[Array, Array]:
         own = slice(index * n_niches, (index + 1) * n_niches)
         by_index[rows] = brown(test.pvalue[rows], squared[own, own])
     return by_index, brown(_per_gene(fit, test.pvalue).reshape(len(fit.gene_names), -1), squared)
-
-
-def _direction(tests: list[BandwidthTest]) -> Array:
-    """A number with the sign that the strongest bandwidths have."""
-    return np.nansum([np.sign(test.estimate) / test.pvalue for test in tests], 0)
 
 
 def _at_bandwidth(fit: Fit, index_tested: Array, contrast: int, bandwidth: int) -> BandwidthTest:

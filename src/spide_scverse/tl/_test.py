@@ -66,10 +66,10 @@ def test(
     tests = run_tests(fit, list(range(len(fit.sigmas))), options)
     by_name = {name: of_test(fit, tests, name) for name in fit.contrasts["test"].unique()}
     with threads() as workers:
-        tables = workers.map(partial(level_tables, fit), by_name.values())
-        inflation = workers.map(partial(inflation_table, fit, min_samples=options.min_samples), by_name.values())
         flat = {"celltype": partial(celltype_table, fit, options), "overall": partial(overall_table, fit)}
         pending = {name: workers.submit(table) for name, table in flat.items() if settings.condition is not None}
+        tables = workers.map(partial(level_tables, fit), by_name.values())
+        inflation = workers.map(partial(inflation_table, fit, min_samples=options.min_samples), by_name.values())
         results = store.Results(
             options,
             dict(zip(by_name, tables, strict=True)),
