@@ -39,6 +39,12 @@ def group_means(groups: Array, values: Array) -> Array:
     return membership(groups) @ values / np.bincount(groups).clip(1)[:, None]
 
 
+def bounds(points: Array) -> tuple[Array, Array]:
+    """The least and the greatest of each coordinate. Numpy is ten times slower down a few columns than along rows."""
+    by_axis = np.ascontiguousarray(points.T)
+    return by_axis.min(1), by_axis.max(1)
+
+
 def shares(totals: Array) -> Array:
     """Each value's share of its row."""
     return totals / totals.sum(-1, keepdims=True).clip(1e-9)

@@ -1,10 +1,12 @@
 """Threads for the steps that are numpy and scipy, which let go of the interpreter while they work."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from itertools import chain
+from typing import Any, TypeVar
 
+MIN_ROWS_FOR_A_THREAD = 1000
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -22,6 +24,19 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item], n_jobs
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+def largest_first(
+    function: Callable[[Item], Result], items: Sequence[Item], n_jobs: int, size: Callable[[Any], int] = len
+) -> list[Result]:
+    """The results in the items' order. Small items share one thread: in several, they only fight for the lock."""
+    order = sorted(range(len(items)), key=lambda i: -size(items[i]))
+    n_large = sum(size(item) >= MIN_ROWS_FOR_A_THREAD for item in items)
+    batches = [order[n_large:], *([i] for i in order[:n_large])]
+    with ThreadPoolExecutor(n_jobs) as workers:
+        done = workers.map(lambda batch: [(i, function(items[i])) for i in batch], batches)
+        results = dict(chain.from_iterable(done))
+    return [results[i] for i in range(len(items))]
 
 
 def default_threads() -> int:

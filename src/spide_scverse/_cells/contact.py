@@ -4,7 +4,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from spide_scverse._arrays import Array, group_means, members
-from spide_scverse._threads import in_threads
+from spide_scverse._threads import largest_first
 
 NEIGHBOURS = 8
 MAX_LIBRARY_OVER_MEDIAN = 30
@@ -22,9 +22,7 @@ def reach(xy: Array, section: Array, cell_type: Array, library: Array, n_types: 
         rows = rows[np.lexsort((library[rows], cell_type[rows], *xy[rows].T))]
         out[rows] = _in_section(xy[rows], cell_type[rows], library[rows], n_types)
 
-    list(
-        in_threads(fill, (rows for rows in members(section) if len(rows) > NEIGHBOURS and library[rows].any()), n_jobs)
-    )
+    largest_first(fill, [rows for rows in members(section) if len(rows) > NEIGHBOURS and library[rows].any()], n_jobs)
     return out
 
 

@@ -5,7 +5,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
-from spide_scverse._arrays import Array, group_codes
+from spide_scverse._arrays import Array, bounds, group_codes
 
 MIN_ISLAND_CELLS = 50
 MIN_GAP_UM = 50
@@ -23,7 +23,7 @@ def cell_spacing(xy: Array) -> float:
 
 def islands(xy: Array, spacing: float) -> Array:
     """Number the pieces of one section that empty squares separate. Debris joins the nearest piece."""
-    square = ((xy - xy.min(0)) // np.fmax(MIN_GAP_UM, MIN_GAP_SPACINGS * spacing)).astype(int)
+    square = ((xy - bounds(xy)[0]) // np.fmax(MIN_GAP_UM, MIN_GAP_SPACINGS * spacing)).astype(int)
     square_of_cell = group_codes(*square.T)
     occupied = square[np.unique(square_of_cell, return_index=True)[1]]
     pairs = KDTree(occupied).query_pairs(1.5, output_type="ndarray")
@@ -39,7 +39,7 @@ def islands(xy: Array, spacing: float) -> Array:
 
 def touching_sections(xy: Array, cells: list[Array], spacing: float) -> Array:
     """Which sections, given by their cells, lie edge to edge with another. Those that overlap have separate frames."""
-    low, high = (np.array([end(xy[rows], 0) for rows in cells]) for end in (np.min, np.max))
+    low, high = np.stack([bounds(xy.take(rows, 0)) for rows in cells], 1)
     area, near = (high - low).prod(1), 3 * spacing
     touching = np.zeros(len(cells), bool)
     for a, rows in enumerate(cells):

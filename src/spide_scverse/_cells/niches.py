@@ -11,7 +11,7 @@ from scipy import sparse
 from scipy.spatial import KDTree
 from scipy.special import ndtr
 
-from spide_scverse._arrays import Array, chunks, group_codes, members
+from spide_scverse._arrays import Array, bounds, chunks, group_codes, members
 
 Edge = Literal["diggle", "uniform", "none"]
 
@@ -24,7 +24,7 @@ CELLS_PER_CHUNK = 4096
 
 def section_niches(xy: Array, niche: Array, n_niches: int, sigma: float, edge: Edge) -> Array:
     """Kernel counts (cells, niches) in one section, where `niche` is the column that each cell counts towards."""
-    xy = (xy - xy.min(0)) / sigma
+    xy = (xy - bounds(xy)[0]) / sigma
     inside = _share_inside(xy)
     mass = 0.5 / inside if edge == "diggle" else np.full(len(xy), 0.5)
     position = xy / STEP
@@ -42,14 +42,15 @@ def section_niches(xy: Array, niche: Array, n_niches: int, sigma: float, edge: E
 
 def _share_inside(xy: Array) -> Array:
     # A lone cell or a row of cells has a box with no area, so a box is at least a tenth of a bandwidth wide.
-    extent = xy.max(0)
+    extent = bounds(xy)[1]
     margin = (0.1 - extent).clip(0) / 2
     return (ndtr(extent + margin - xy) - ndtr(-margin - xy)).prod(1)
 
 
 def _through_grid(sources: Array, niche: Array, mass: Array, targets: Array, n_niches: int) -> Array:
-    corner = np.floor(sources.min(0))
-    width, height = (sources.max(0) - corner).astype(int) + WINDOW
+    low, high = bounds(sources)
+    corner = np.floor(low)
+    width, height = (high - corner).astype(int) + WINDOW
     grid = np.zeros(width * height * n_niches)
     for part in chunks(len(sources), CELLS_PER_CHUNK):
         nodes, weights = _stencil(sources[part] - corner, height)

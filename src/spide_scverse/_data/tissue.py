@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from spide_scverse._arrays import Array, members
+from spide_scverse._arrays import Array, bounds, members
 from spide_scverse._cells.geometry import cell_spacing, islands, touching_sections
 from spide_scverse._data import limits
 from spide_scverse._data.blocks import read_sections
@@ -16,7 +17,7 @@ from spide_scverse._data.checks import coordinates as checks
 from spide_scverse._data.coordinates import from_obsm
 from spide_scverse._data.messages import listed, require_known
 from spide_scverse._data.table import fingerprint, labels, text, texts
-from spide_scverse._threads import in_threads
+from spide_scverse._threads import largest_first
 
 
 @dataclass(frozen=True)
@@ -69,26 +70,26 @@ def read_tissue(
     xy = positions[:, :2]
     checks.check_fields_of_view(adata, xy, code)
 
+    position = np.full((len(xy), 3), np.nan)
+
     def survey(rows: Array) -> tuple[float, list[Array]]:
         spacing = cell_spacing(xy[rows])
-        return spacing, members(islands(xy[rows], spacing))
+        pieces = [rows[piece] for piece in members(islands(xy[rows], spacing))]
+        for piece in pieces:
+            # Rounding keeps a cell in its tile wherever the origin lies.
+            position[piece, :2] = (xy[piece] - bounds(xy[piece])[0]).round(6)
+        return spacing, pieces
 
-    spacings, split_up = zip(*in_threads(survey, sections.values(), n_jobs), strict=True)
+    spacings, split_up = zip(*largest_first(survey, list(sections.values()), n_jobs), strict=True)
     sizes = [len(rows) for rows in sections.values()]
     spacing = float(pd.Series(np.repeat(spacings, sizes)).median())
     checks.check_scale(spacing, sigmas)
 
-    position, split, n_pieces = np.full((len(xy), 3), np.nan), [], 0
-    for (name, rows), pieces in zip(sections.items(), split_up, strict=True):
-        split += [name] * (len(pieces) > 1)
-        for piece in pieces:
-            # Rounding keeps a cell in its tile wherever the origin lies.
-            position[rows[piece], :2] = (xy[rows[piece]] - xy[rows[piece]].min(0)).round(6)
-            position[rows[piece], 2] = n_pieces
-            n_pieces += 1
+    for number, piece in enumerate(chain(*split_up)):
+        position[piece, 2] = number
 
     notes = []
-    if split:
+    if split := [name for name, pieces in zip(sections, split_up, strict=True) if len(pieces) > 1]:
         notes.append(f"Separate islands of tissue are treated as sections of their own in: {listed(split)}.")
     if (touching := touching_sections(xy, list(sections.values()), spacing)).any():
         notes.append(

@@ -8,7 +8,7 @@ from spide_scverse._arrays import Array, members
 from spide_scverse._fit.record import Fit, Status
 from spide_scverse._stats.centring import typical
 from spide_scverse._stats.markers import marker_trend
-from spide_scverse._threads import in_threads
+from spide_scverse._threads import largest_first
 
 
 def centred(fit: Fit, n_jobs: int) -> Fit:
@@ -23,7 +23,7 @@ def centred(fit: Fit, n_jobs: int) -> Fit:
         return typical(estimate, np.hstack([variance[rows], variance[rows, 1:] / 2]))
 
     background = members(np.where(genes.background, genes.index, -1), len(fit.index_names))
-    centre, reference_centre = np.split(np.stack(list(in_threads(centres, background, n_jobs))), [len(trend)], 1)
+    centre, reference_centre = np.split(np.stack(largest_first(centres, background, n_jobs)), [len(trend)], 1)
     for contrast, bandwidth in np.ndindex(trend.shape):
         at = (slice(None), contrast, bandwidth)
         estimate, loading = genes.estimate[at] - centre[at][genes.index], fit.marker_loading(bandwidth)

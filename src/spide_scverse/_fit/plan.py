@@ -11,7 +11,7 @@ from spide_scverse._cells.survey import depths_and_detection, libraries_and_tota
 from spide_scverse._fit.cohort import Cohort, Settings
 from spide_scverse._fit.index_cells import IndexCells
 from spide_scverse._fit.record import Exclusion
-from spide_scverse._threads import in_threads
+from spide_scverse._threads import largest_first
 
 PILOT_GENES = 256
 LEAK_GENES = 64
@@ -80,7 +80,7 @@ def make_plan(cohort: Cohort, settings: Settings, n_jobs: int) -> Plan:
         return _choose_genes(cohort, settings, cells, mean, detected[cells.cell_type] * cohort.is_gene, leaked)
 
     plans = []
-    for plan in in_threads(plan_index, filter(len, members(index_type)), n_jobs):
+    for plan in largest_first(plan_index, [rows for rows in members(index_type) if len(rows)], n_jobs):
         if len(plan.reported):
             plans.append(plan)
         else:

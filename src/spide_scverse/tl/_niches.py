@@ -11,7 +11,7 @@ from spide_scverse._data.checks.arguments import bandwidths, check_choices, chec
 from spide_scverse._data.coordinates import read_positions
 from spide_scverse._data.table import Data, resolve_table
 from spide_scverse._data.tissue import merge_types, niche_fingerprint, piece_codes, read_labels, read_tissue
-from spide_scverse._threads import default_threads, in_threads
+from spide_scverse._threads import default_threads, largest_first
 
 
 def niches(
@@ -100,7 +100,7 @@ def niches(
         )
 
     sections = members(piece_codes(tissue.position))
-    list(in_threads(fill, product(sections, range(len(sigmas))), n_jobs))
+    largest_first(fill, list(product(sections, range(len(sigmas)))), n_jobs, lambda job: len(job[0]))
 
     source = spatial_key if coordinate_system is None else None
     info = store.NicheInfo(

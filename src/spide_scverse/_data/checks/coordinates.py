@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from spide_scverse._arrays import Array
+from spide_scverse._arrays import Array, bounds
 from spide_scverse._data import limits
 from spide_scverse._data.messages import listed
 from spide_scverse._data.table import labels
@@ -36,9 +36,9 @@ def check_no_strays(xy: Array, section: str) -> None:
 def check_positions(positions: Array, sections: dict[str, Array], smallest_sigma: float) -> None:
     if not sections:
         raise ValueError("No cell has both a type and a section. Check `cluster_key` and `library_key`.")
-    check_finite(positions[np.concatenate(list(sections.values()))])
+    check_finite(positions.take(np.concatenate(list(sections.values())), 0))
     for name, rows in sections.items():
-        extent = np.ptp(positions[rows], axis=0)
+        extent = np.ptp(bounds(positions.take(rows, 0)), axis=0)
         limits.EXTENT.check(extent[:2].max() / smallest_sigma, f"At sigma={smallest_sigma:g}, section {name!r}")
         if extent[2:].sum() > CELL_DIAMETER_UM:
             raise ValueError(
