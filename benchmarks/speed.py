@@ -36,7 +36,12 @@ CPU = torch.device("cpu")
 PEER_GENES = 24
 PASSES = 3
 # The shape, the bandwidths and the repeats.
-SCALING = [("standard", (30,), 11), ("standard", (10, 30, 50, 70), 9), ("100,000 cells", (30,), 7)]
+SCALING = [
+    ("standard", (30,), 21),
+    ("standard", (10, 30, 50, 70), 11),
+    ("100,000 cells", (30,), 7),
+    ("1,200 tiny sections", (30,), 7),
+]
 GLMGAMPOI = """
 folder <- commandArgs(TRUE)[1]
 read <- function(name) as.matrix(read.csv(file.path(folder, name), header = FALSE))
