@@ -32,6 +32,13 @@ def test_block_sizes_and_threads_change_nothing(adata, monkeypatch):
     assert torch.get_num_threads() == threads
 
 
+@pytest.mark.parametrize("method", [{}, {"method": "mixed"}, {"method": "two_stage"}])
+def test_threads_that_share_one_index_type_give_identical_results(adata, method):
+    arguments = {"index": "type_0", "block_size": 9, **method}
+    one, four = (analyse(adata.copy(), {"sigma": [20, 30, 50]}, n_jobs=n_jobs, **arguments) for n_jobs in (1, 4))
+    assert len(spide.get.results(one)) and spide.get.results(one).equals(spide.get.results(four))
+
+
 def test_named_genes_and_niches_choose_only_what_is_reported(adata, clean):
     found = by_triplet(spide.get.results(analyse(adata, genes=["gene_3", "gene_7"], niche="type_1")))
     assert len(found) == 4

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from spide_scverse._arrays import Array
 from spide_scverse._cells.block import Block
 from spide_scverse._cells.dispersion import MAX_DISPERSION, MIN_DISPERSION, Histogram, dispersion_step
+from spide_scverse._cells.idle_threads import map_with_help
 from spide_scverse._cells.model import Coefficients
 from spide_scverse._cells.sums import Sums, accumulate
 
@@ -116,10 +117,12 @@ def solve_bandwidths(
 ) -> list[Solution]:
     """Blocks that differ only in their last columns, the niches. They share a start, and the first pass from it."""
     start = _without_niches(blocks[0], histogram, n_niches)
-    return [
-        solve(block, histogram, max_iter, tol, start, n_niches * hold, at_start=sums)
-        for block, sums in zip(blocks, accumulate(blocks, start), strict=True)
-    ]
+
+    def from_start(first_pass: tuple[Block, Sums]) -> Solution:
+        block, sums = first_pass
+        return solve(block, histogram, max_iter, tol, start, n_niches * hold, at_start=sums)
+
+    return map_with_help(from_start, zip(blocks, accumulate(blocks, start), strict=True))
 
 
 def _without_niches(block: Block, histogram: Histogram, n_niches: int) -> Coefficients:

@@ -1,7 +1,8 @@
 """From a block of counts to estimates. Each function depends on its arguments alone, so it can run anywhere."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,14 +12,17 @@ from spide_scverse._arrays import Array, chunks, join, middle
 from spide_scverse._cells.block import Block
 from spide_scverse._cells.dispersion import Histogram
 from spide_scverse._cells.evidence import working_values
+from spide_scverse._cells.idle_threads import map_with_help
 from spide_scverse._cells.leakage import leak_rates
 from spide_scverse._cells.model import Design, Leak
-from spide_scverse._cells.solver import solve, solve_bandwidths
+from spide_scverse._cells.solver import Solution, solve, solve_bandwidths
 from spide_scverse._fit.context import Context, Genes, Shared
 from spide_scverse._fit.methods import ESTIMATORS, contrasts
 from spide_scverse._fit.methods.cell_fit import CellFit
 from spide_scverse._stats.across import across_patients
 from spide_scverse._stats.least_squares import mean_slopes
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -48,47 +52,59 @@ def estimate_leak_rates(context: Context, genes: Genes) -> Array:
     return leak_rates(block, leak, Histogram.of(genes.counts)).cpu().numpy()
 
 
-def fit_cells(context: Context, genes: Genes, shared: Shared) -> Iterator[CellFit]:
-    """Fit the genes and reduce them to evidence, one bandwidth after another."""
+def fit_cells(context: Context, genes: Genes, shared: Shared, reduce: Callable[[CellFit], Result]) -> list[Result]:
+    """Fit the genes, and `reduce` each bandwidth's evidence as soon as it is made, since it is large."""
     cells, settings = context.cells, context.settings
     is_tiled = settings.method in ("moderated", "sandwich")
     intercepts = cells.stratum if is_tiled else cells.unit
     designs = [_design(context, bandwidth, intercepts) for bandwidth in range(len(cells.niches))]
     leak = _leak(context, designs[0], genes.profile, shared.leak_rate) if shared.leak_rate.any() else None
-    blocks, solutions, n_niches = [], [], len(cells.niches[0].sd)
-    for part in chunks(genes.counts.shape[1], context.block_size):
+    n_niches = len(cells.niches[0].sd)
+
+    def solved(part: slice) -> tuple[list[Block], list[Solution]]:
         counts = genes[part].counts
         block = Block.of(designs[0], counts, leak and replace(leak, profile=leak.profile[..., part]))
-        blocks.append([replace(block, design=design) for design in designs])
-        if not settings.is_linear:
-            histogram = Histogram.of(counts)
-            solutions.append(
-                solve_bandwidths(blocks[-1], histogram, settings.max_iter, settings.tol, n_niches, is_tiled)
-            )
-    for bandwidth in range(len(designs)):
-        at_bandwidth = [part[bandwidth] for part in blocks], [part[bandwidth] for part in solutions]
-        yield ESTIMATORS[settings.method](context, bandwidth, *at_bandwidth, shared)
+        blocks = [replace(block, design=design) for design in designs]
+        if settings.is_linear:
+            return blocks, []
+        return blocks, solve_bandwidths(
+            blocks, Histogram.of(counts), settings.max_iter, settings.tol, n_niches, is_tiled
+        )
+
+    parts = map_with_help(solved, chunks(genes.counts.shape[1], context.block_size))
+
+    def reduced(bandwidth: int) -> Result:
+        blocks, solutions = [some[bandwidth] for some, _ in parts], [some[bandwidth] for _, some in parts if some]
+        return reduce(ESTIMATORS[settings.method](context, bandwidth, blocks, solutions, shared))
+
+    return map_with_help(reduced, range(len(designs)))
 
 
 def estimate_genes(context: Context, genes: Genes, shared: Shared) -> tuple[Estimates, Shared]:
     """Every contrast at every bandwidth. Where `shared` has no variances yet, its pilot sets them."""
-    estimates, variances, n_niches = [], [], len(context.cells.niches[0].sd)
-    for fit in fit_cells(context, genes, shared):
-        estimates.append(_estimates(context, fit, n_niches))
+    n_niches = len(context.cells.niches[0].sd)
+
+    def reduce(fit: CellFit) -> tuple[Estimates, Array]:
         variance = fit.variance.cpu().numpy()
-        variances.append(np.append(variance[0] * (len(variance) > n_niches), variance[-n_niches:]))
+        return _estimates(context, fit, n_niches), np.append(
+            variance[0] * (len(variance) > n_niches), variance[-n_niches:]
+        )
+
+    estimates, variances = zip(*fit_cells(context, genes, shared, reduce), strict=True)
     stacked = join(estimates, lambda arrays, _: np.stack(arrays, min(arrays[0].ndim, 2)))
     return stacked, Shared(shared.leak_rate, np.stack(variances))
 
 
 def patient_errors(context: Context, genes: Genes, shared: Shared, wanted: list[int]) -> Array:
     """Each patient's part in the error of some contrasts (genes, contrasts, bandwidths, niches, patients)."""
-    errors, n_niches = [], len(context.cells.niches[0].sd)
-    for fit in fit_cells(context, genes, shared):
+    n_niches = len(context.cells.niches[0].sd)
+
+    def errors(fit: CellFit) -> Array:
         weighted = fit.weighted()
         results = [across_patients(weighted, fit.designs[number], with_df=False) for number in wanted]
-        errors.append(_to_numpy(torch.stack([result.errors[:, -n_niches:] for result in results], 1)))
-    return np.stack(errors, 2)
+        return _to_numpy(torch.stack([result.errors[:, -n_niches:] for result in results], 1))
+
+    return np.stack(fit_cells(context, genes, shared, errors), 2)
 
 
 def working_responses(context: Context, gene: Genes, shared: Shared) -> tuple[Array, Array]:

@@ -37,7 +37,7 @@ class Triplet:
     def slopes(self) -> pd.DataFrame:
         """A row per fitted unit."""
         fit, cells, settings = self.fit, self.context.cells, self.context.settings
-        (cell_fit,) = fit_cells(self.context, self.counts, self._shared)
+        (cell_fit,) = fit_cells(self.context, self.counts, self._shared, lambda fit: fit)
         weighted, from_end = cell_fit.weighted(), self.niche - len(fit.niche_names)
         column = len(cell_fit.variance) + from_end
         slope, error = _own_slopes(cell_fit.evidence, cell_fit.variance, mean_slopes(weighted)[0], column)

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch
 
+from spide_scverse._cells.idle_threads import take_help_from
 from spide_scverse._fit.cohort import Resources
 from spide_scverse._fit.context import Context, Genes
 
@@ -38,7 +39,13 @@ def threads(resources: Resources | None = None) -> Iterator[Executor]:
     n_threads, precisions = torch.get_num_threads(), [backend.fp32_precision for backend in backends]
     resources = resources or Resources(n_jobs=n_threads)
     n_jobs = resources.n_jobs if resources.device == "cpu" else min(resources.n_jobs, CUDA_THREADS)
-    workers = ThreadPoolExecutor(n_jobs, initializer=torch.set_num_threads, initargs=(1,))
+
+    def start() -> None:
+        torch.set_num_threads(1)
+        if resources.device == "cpu":
+            take_help_from(workers)
+
+    workers = ThreadPoolExecutor(n_jobs, initializer=start)
     for backend in backends:
         backend.fp32_precision = "ieee"
     try:
