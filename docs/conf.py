@@ -6,7 +6,7 @@ copyright = author
 release = installed(project)
 
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.autosummary", "sphinx.ext.napoleon"]
-exclude_patterns = ["_build", "**/.ipynb_checkpoints"]
+exclude_patterns = ["_build", "jupyter_execute", "**/.ipynb_checkpoints"]
 default_role = "literal"
 autodoc_typehints = "none"
 myst_enable_extensions = ["dollarmath"]
