@@ -96,6 +96,22 @@ def size_and_power(args):
             }
 
 
+def defaults(args):
+    """The default test where fields reach far along straight borders, and where three bright genes are tripled."""
+    variance, reach = xenium_fields(args)[-1] if args.data else GRID[-1]
+    null = {"halves of the section": [], "three bright genes": []}
+    for seed in range(SECTIONS):
+        adata = section(variance, reach, n_genes=GENES, n_condition=0, mean_count=1, rng=seed)
+        adata.obs["half"] = adata.obsm["spatial"][:, 0] > WIDTH / 2
+        null["halves of the section"].append(regions(adata, groupby="half")["pvalue"])
+        adata = section(*GRID[2], n_genes=300, n_condition=0, mean_count=1, rng=seed)
+        adata.X, inside = adata.X.toarray(), adata.obs["region"].cat.codes.to_numpy()
+        adata.X[:, :3] = np.random.default_rng(seed).poisson(np.outer(adata.X.mean(1) * 3.0**inside, [30] * 3))
+        null["three bright genes"].append(regions(adata)["pvalue"].drop(adata.var_names[:3]))
+    for case, pvalues in null.items():
+        yield {"case": case, "size, 0.05": (pd.concat(pvalues) < 0.05).mean()}
+
+
 def clusters(_):
     """The score test at the edge of the grid, by the number of clusters."""
     sections = [section(*GRID[-1], n_genes=GENES, n_condition=0, mean_count=1, rng=seed) for seed in range(SECTIONS)]
@@ -166,7 +182,7 @@ def blocks(args):
         }
 
 
-PARTS = {part.__name__: part for part in (size_and_power, clusters, speed, blocks)}
+PARTS = {part.__name__: part for part in (size_and_power, defaults, clusters, speed, blocks)}
 
 
 if __name__ == "__main__":

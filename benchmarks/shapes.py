@@ -9,7 +9,7 @@ import spide_scverse as spide
 # Cells in all, then the simulator's arguments.
 SHAPES = {
     "standard": (50_000, {"n_samples": 12, "n_types": 8, "n_genes": 500}),
-    "4 patients": (40_000, {"n_samples": 4, "n_types": 5, "n_genes": 300}),
+    "6 patients": (40_000, {"n_samples": 6, "n_types": 5, "n_genes": 300}),
     "150 patients": (90_000, {"n_samples": 150, "n_types": 10, "n_genes": 300}),
     "40 types": (60_000, {"n_samples": 12, "n_types": 40, "n_genes": 300}),
     "18,000 sparse genes": (20_000, {"n_samples": 10, "n_types": 5, "n_genes": 18_000, "mean_count": 0.02}),

@@ -54,12 +54,13 @@ def planted(adata, test="condition"):
     return by_triplet(spide.get.results(adata, test=test)).join(truth, how="right")
 
 
-def assert_recovered(adata, test="condition"):
+def assert_recovered(adata, test="condition", recall=1, bias=0.1, errors=3):
+    """The planted effects are called, each within so many standard errors of its size, and right on average."""
     rows = planted(adata, test)
-    assert (rows["qvalue"] < 0.05).mean() >= 0.5
+    assert (rows["qvalue"] < 0.05).mean() >= recall
     rows = rows.dropna(subset="estimate")
-    assert (abs(rows["estimate"] - rows["truth"]) < 4 * rows["se"]).all()
-    assert (rows["estimate"] / rows["truth"]).mean() == pytest.approx(1, abs=0.2)
+    assert (abs(rows["estimate"] - rows["truth"]) < errors * rows["se"]).all()
+    assert (rows["estimate"] / rows["truth"]).mean() == pytest.approx(1, abs=bias)
 
 
 def direct_niches(xy, niche, n_niches, sigma):

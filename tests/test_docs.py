@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
-from helpers import simulate
+from helpers import analyse, assert_same_results, simulate
 from matplotlib import pyplot
 
 import spide_scverse as spide
@@ -78,3 +78,10 @@ def test_the_one_section_notebook(capsys):
     run_notebook("one_section")
     (_, wilcoxon_false), (true, false) = re.findall(r"(\d+) true calls, (\d+) false", capsys.readouterr().out)
     assert int(wilcoxon_false) > 50 and int(false) <= 2 and int(true) >= 10
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_the_zarr_example(adata, clean, dense):
+    adata.X = adata.X.toarray() if dense else adata.X
+    adata.write_zarr("cohort.zarr")
+    assert_same_results(analyse(run_first_example("docs/large-data.md")["adata"]), clean)

@@ -5,7 +5,7 @@ import re
 import anndata as ad
 import numpy as np
 import pytest
-from helpers import fit, niches, simulate
+from helpers import analyse, assert_same_results, fit, niches, simulate
 
 import spide_scverse as spide
 from spide_scverse._fit import fitting
@@ -226,3 +226,38 @@ def test_an_interrupt_leaves_the_object_as_it_was(clean, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         fit(adata, leakage=False)
     assert spide.get.results(adata).equals(spide.get.results(clean))
+
+
+def test_counts_that_are_in_raw_or_nowhere(adata, clean, refuses):
+    adata.raw, adata.X = adata.copy(), adata.X.log1p()
+    refuses(fit, niches(adata), "adata.raw.to_adata()")
+    assert_same_results(analyse(adata.raw.to_adata()), clean)
+    del adata.raw
+    refuses(fit, adata, "original files", "rounded", "two_stage")
+
+
+@pytest.mark.parametrize(
+    ("column", "step"), [("cell_type", niches), ("section", niches), ("patient", fit), ("condition", fit)]
+)
+@pytest.mark.parametrize("misspell", [str.swapcase, "{} ".format])
+def test_labels_that_differ_by_case_or_a_space(adata, refuses, column, step, misspell):
+    label = niches(adata).obs[column].iloc[0]
+    adata.obs[column] = [misspell(label), *adata.obs[column][1:]]
+    refuses(step, adata, repr(label), repr(misspell(label)), "only by case or spaces")
+
+
+@pytest.mark.parametrize("label", ["None", "NA"])
+def test_labels_that_could_be_missing_values(adata, refuses, label):
+    adata.obs["condition"] = adata.obs["condition"].cat.rename_categories({"control": label})
+    refuses(fit, niches(adata), repr(label), "missing value")
+    assert set(spide.get.results(analyse(adata, reference=label))["contrast"]) == {f"treated - {label}"}
+    adata.obs["cell_type"] = adata.obs["cell_type"].cat.rename_categories({"type_2": label})
+    refuses(niches, adata, repr(label), "missing value")
+
+
+def test_designs_that_can_test_nothing(refuses):
+    adata = niches(simulate(n_samples=12, n_cells=100))
+    adata.obs["slide"] = np.array(list("AAAABBBBCCCC"))[adata.obs["patient"].cat.codes]
+    refuses(fit, adata, "can test nothing", "Once 'slide' is adjusted for", covariates="slide")
+    refuses(fit, niches(simulate(n_samples=4)), "can test nothing", "three patients per arm")
+    refuses(fit, niches(simulate(n_samples=3)), "can test nothing", "four patients", condition=None, min_samples=3)

@@ -4,6 +4,7 @@ import anndata as ad
 import dask.array as da
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from helpers import analyse, assert_same_results, fit, niches, simulate
@@ -12,6 +13,7 @@ from scipy import sparse
 import spide_scverse as spide
 from spide_scverse._data import counts
 from spide_scverse._data.checks.counts import checked_counts
+from spide_scverse._data.features import is_control_probe
 from spide_scverse._fit import plan, scheduler
 
 
@@ -179,7 +181,7 @@ def test_control_probes_are_not_genes(adata, clean):
     both = ad.concat([probes, adata], axis=1, merge="first")
     assert_same_results(analyse(both), clean)
     assert spide.get.excluded(both).query("reason == 'a control probe'")["name"].tolist() == names
-    assert counts.is_gene(["NEGR1", "BLNK", "blanks"]).all()
+    assert not is_control_probe(["NEGR1", "BLNK", "blanks"]).any()
 
 
 def test_islands_under_one_name_are_sections():
@@ -189,3 +191,10 @@ def test_islands_under_one_name_are_sections():
         analyse(merged, {"library_key": "patient"})
     assert_same_results(merged, analyse(adata))
     assert "islands" in repr(spide.get.summary(merged))
+
+
+def test_pyarrow_columns(adata, clean):
+    for name in ("cell_type", "patient", "section", "condition"):
+        encoded = pa.array(adata.obs[name].astype(str)).dictionary_encode()
+        adata.obs[name] = pd.arrays.ArrowExtensionArray(encoded)
+    assert_same_results(analyse(adata), clean)

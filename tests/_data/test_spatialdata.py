@@ -1,15 +1,19 @@
 """SpatialData, and tables as the readers of spatialdata-io and squidpy lay them out."""
 
+import tracemalloc
+
 import anndata as ad
 import numpy as np
 import pandas as pd
 import pytest
 import spatialdata as sd
 from helpers import analyse, assert_same_results, niches
+from scipy import ndimage
 from spatialdata.models import Labels2DModel, ShapesModel, TableModel
 from spatialdata.transformations import Scale
 
 import spide_scverse as spide
+from spide_scverse._data.coordinates import read_positions
 
 
 def circles(xy, ids, **transformations):
@@ -104,3 +108,33 @@ def test_visium_spots_in_pixels(adata):
         niches(adata, um_per_unit=0.5)
     total = spide.get.niches(niches(adata, um_per_unit=0.5, sigma=150, edge="none")).sum(axis=1)
     assert total.max() == pytest.approx(np.pi * 150**2 / (100 * 86.6), rel=0.01)
+
+
+def test_samples_joined_by_concatenate(adata, clean):
+    samples = {}
+    for name, rows in adata.obs.groupby("section", observed=True).indices.items():
+        table, ids = adata[rows].copy(), np.arange(len(rows))
+        shapes = circles(table.obsm.pop("spatial"), ids, **{"global": Scale([1, 1], ("x", "y"))})
+        samples[name] = sd.SpatialData(shapes={"cells": shapes}, tables={"table": annotating(table, "cells", ids)})
+    sdata = sd.concatenate(samples, concatenate_tables=True)
+    with pytest.raises(ValueError, match=r"there are: 'global'\)"):
+        niches(sdata)
+    with pytest.raises(ValueError, match=r"Did you mean 'global'\?"):
+        niches(sdata, coordinate_system="global-P00-1")
+    assert_same_results(analyse(sdata, {"coordinate_system": "global"}, reference="control"), clean)
+
+
+@pytest.mark.parametrize("scale_factors", [None, [2]])
+def test_a_mask_is_never_loaded_whole(scale_factors):
+    rows, columns = np.ogrid[:3000, :3000]
+    image = ((rows // 150 * 20 + (columns + rows % 7) // 151 + 1) * (rows % 150 < 99)).astype(np.uint16)
+    mask = Labels2DModel.parse(image, dims=("y", "x"), chunks=700, scale_factors=scale_factors)
+    ids = np.unique(image)[1:]
+    table = annotating(ad.AnnData(obs=pd.DataFrame(index=ids.astype(str))), "mask", ids)
+    sdata = sd.SpatialData(labels={"mask": mask}, tables={"table": table})
+    tracemalloc.start()
+    found = read_positions(sdata, table, "spatial", "global")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_allclose(found, np.array(ndimage.center_of_mass(image > 0, image, ids))[:, ::-1] + 0.5)
+    assert peak < 2 * image.size

@@ -90,12 +90,16 @@ def test_every_released_format_opens_whole(version):
     expected = pd.read_csv(path.with_suffix(".csv"), dtype=str, keep_default_na=False)
     found = first_rows(adata).reset_index(names="table")
     assert set(expected.itertuples(index=False)) <= set(found.itertuples(index=False))
-    before = spide.get.results(adata, test="pooled").iloc[0]
-    slopes = spide.get.slopes(adata, gene=before["gene"], index=before["index_type"], niche=before["niche_type"])
+    tests = ("condition", "pooled", "celltype", "overall")
+    before = {test: spide.get.results(adata, test=test) for test in tests}
+    best = before["pooled"].iloc[0]
+    assert len(spide.get.slopes(adata, gene=best["gene"], index=best["index_type"], niche=best["niche_type"])) >= 4
     spide.tl.test(adata)
-    assert len(slopes) >= 4 and spide.get.results(adata, test="pooled")["pvalue"][0] == pytest.approx(
-        before["pvalue"], rel=0.5
-    )
+    assert adata.uns["spide"]["format_version"] == FORMAT_VERSION
+    for test in tests:
+        pd.testing.assert_frame_equal(
+            spide.get.results(adata, test=test), before[test].drop(columns="empirical_fdp", errors="ignore"), rtol=1e-9
+        )
 
 
 @pytest.mark.parametrize("reload", [through_zarr, through_spatialdata])

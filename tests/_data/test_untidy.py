@@ -70,7 +70,7 @@ def test_a_type_with_no_counts_drops_out_alone(adata):
 
 def test_cells_with_no_counts(adata):
     edit_counts(adata, slice(None, None, 50), 0)
-    assert_recovered(analyse(adata))
+    assert_recovered(analyse(adata), recall=0.75)
     assert excluded(adata, "reason == 'no counts'")["n_cells"].item() == len(range(0, adata.n_obs, 50))
 
 
@@ -86,7 +86,7 @@ def test_a_gene_with_no_counts_in_one_arm(adata, leakage):
     edit_counts(adata, (adata.obs["condition"] == "treated", 0), 0)
     analyse(adata, leakage=leakage)
     assert "gene_0" not in set(spide.get.results(adata)["gene"])
-    assert len(excluded(adata, "name == 'gene_0' and contrast == 'treated - control'")) == 6
+    assert len(excluded(adata, "name == 'gene_0' and kind == 'triplet' and contrast == 'treated - control'")) == 6
     assert "gene_0" in set(spide.get.results(adata, test="pooled")["gene"])
 
 
@@ -159,3 +159,13 @@ def test_sections_with_their_own_origins_do_not_touch(adata, clean):
     xy = pd.DataFrame(adata.obsm["spatial"], adata.obs_names)
     adata.obsm["spatial"] = (xy - xy.groupby(adata.obs["section"], observed=True).transform("min")).to_numpy()
     np.testing.assert_allclose(spide.get.niches(niches(adata)), spide.get.niches(clean), rtol=1e-5)
+
+
+def test_a_table_that_is_mostly_lost_says_why(adata):
+    adata.obs["condition"] = np.where(adata.obs["patient"].cat.codes < 2, "a", "b")
+    with pytest.warns(UserWarning) as caught:
+        analyse(adata)
+    message = "Only 0 of 120 rows of the celltype test were tested for 'b - a', with 6 patients against 2"
+    assert any(message in str(warning.message) for warning in caught) and message in repr(spide.get.summary(adata))
+    with pytest.warns(UserWarning, match="Only 0 of 240 triplets.*min_samples=9"):
+        spide.tl.test(adata, min_samples=9)

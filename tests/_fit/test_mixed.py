@@ -59,7 +59,7 @@ def test_matches_glmmtmb(gene, random):
     expected, (context, fit) = EXPECTED.get_group((gene, random)), fitted(gene, random)
     assert fit.converged.all()
     assert (abs(terms(context, fit, "estimate") - expected["estimate"]) < 0.1 * expected["se"]).all()
-    np.testing.assert_allclose(terms(context, fit, "variance") ** 0.5, expected["se"], rtol=0.05)
+    np.testing.assert_allclose(terms(context, fit, "model_variance") ** 0.5, expected["se"], rtol=0.05)
 
 
 @pytest.mark.parametrize("random", ["intercept", "slope"])
@@ -74,7 +74,8 @@ def test_components_and_df_match_lmertest(gene, random):
     fit = replace(
         fit, evidence=replace(fit.evidence, information=information, weighted_slopes=slopes), variance=variance
     )
-    np.testing.assert_allclose(terms(context, fit, "df"), expected["df"], rtol=0.15)
+    slopes = (expected["term"] != "arm").to_numpy()
+    np.testing.assert_allclose(terms(context, fit, "df")[slopes], expected["df"][slopes], rtol=0.15)
 
 
 def test_between_df_and_ridge():

@@ -2,6 +2,11 @@ import io
 import os
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import replace
+from importlib import import_module
 
 import anndata as ad
 import numpy as np
@@ -13,12 +18,13 @@ from helpers import analyse, assert_same_results, simulate
 from tqdm import tqdm
 
 import spide_scverse as spide
-from spide_scverse._cells import evidence, slabs, solver, sums
+from spide_scverse._cells import evidence, leakage, slabs, solver, sums
 from spide_scverse._cells.block import Block
 from spide_scverse._cells.model import Coefficients, Design, Leak
+from spide_scverse._data.checks.arguments import checked_resources
 from spide_scverse._data.cohort import read_again
 from spide_scverse._data.counts import CountReader
-from spide_scverse._fit import blocks, plan
+from spide_scverse._fit import blocks, plan, workers
 from spide_scverse._fit.cohort import Resources
 from spide_scverse._fit.context import Shared
 from spide_scverse._fit.scheduler import Scheduler, Task
@@ -151,3 +157,82 @@ def test_cuda_agrees_with_the_cpu(method):
 def test_importing_loads_neither_torch_nor_matplotlib():
     script = "import sys, spide_scverse; print({'torch', 'matplotlib', 'sklearn', 'spatialdata'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+def test_a_worker_that_cannot_see_the_store_is_noticed(adata, client, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    adata.write_zarr("cohort.zarr")
+    counts = ad.io.sparse_dataset(zarr.open("cohort.zarr", mode="r")["X"])
+    with pytest.raises(ValueError, match="absolute path"):
+        analyse(ad.AnnData(counts, adata.obs, adata.var, obsm=dict(adata.obsm)), client=client)
+
+
+def test_reduced_precision_is_set_aside_on_workers(clean, client):
+    def swap(precision):
+        matmul = import_module("torch.backends.cuda").matmul
+        before, matmul.fp32_precision = matmul.fp32_precision, precision or matmul.fp32_precision
+        return before
+
+    client.run(swap, "tf32")
+    scheduler = Scheduler(*read_again(clean, "spide", None, 1), Resources(client=client))
+    seen = list(scheduler.map([Task(0, np.arange(2), lambda *_: swap(None))]))
+    assert seen == ["ieee"] and set(client.run(swap, "none").values()) == {"tf32"}
+
+
+def test_the_leakage_step_shrinks_its_blocks_too(adata, clean, monkeypatch):
+    def solve(block, *arguments):
+        if block.n_genes > 12:
+            raise torch.OutOfMemoryError
+        return solver.solve(block, *arguments)
+
+    monkeypatch.setattr(leakage, "solve", solve)
+    assert_same_results(analyse(adata), clean)
+
+
+def test_a_torch_device(adata, clean):
+    assert_same_results(analyse(adata, device=torch.device("cpu")), clean)
+
+
+@pytest.mark.parametrize(
+    ("built", "capability", "expected"),
+    [
+        (["sm_80", "sm_90a"], (8, 6), "cuda:3"),
+        (["sm_75", "sm_80", "compute_90"], (6, 1), "cpu"),
+        (["sm_80", "sm_90"], (12, 0), "cpu"),
+        (["sm_90", "compute_90"], (12, 0), "cuda:3"),
+    ],
+)
+def test_auto_takes_the_current_gpu_if_torch_was_built_for_it(built, capability, expected, monkeypatch):
+    answers = {"is_available": True, "current_device": 3, "get_arch_list": built, "get_device_capability": capability}
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    assert checked_resources("auto", 1, False).device == expected
+
+
+def test_one_thread_loads_the_linear_algebra_before_any_works(clean, monkeypatch):
+    events, (context, genes) = [], first_block(clean)
+
+    def load(_):
+        events.append("loading")
+        time.sleep(0.05)
+        events.append("loaded")
+
+    monkeypatch.setattr(torch, "ones", lambda *_, device: device)
+    monkeypatch.setattr(torch.linalg, "inv_ex", load)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    context = replace(context, device=torch.device("cuda:7"))
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda _: workers.shrinking_blocks(lambda *_: events.append("work"), context, genes), range(2)))
+    assert events == ["loading", "loaded", "work", "work"]
+
+
+def test_one_job_opens_no_larger_pool(clean, monkeypatch):
+    sizes, start = [], ThreadPoolExecutor.__init__
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    monkeypatch.setattr(
+        ThreadPoolExecutor, "__init__", lambda pool, n, **more: sizes.append(n) or start(pool, n, **more)
+    )
+    spide.tl.calibrate(clean.copy(), n=1, n_jobs=1, progress=False)
+    spide.tl.composition(clean.copy(), sample_key="patient", n_jobs=1, progress=False)
+    assert set(sizes) == {1}

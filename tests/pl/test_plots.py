@@ -183,3 +183,13 @@ def test_a_plot_keeps_what_the_backend_sets_as_it_loads(done, monkeypatch):
     with pyplot.rc_context():
         spide.pl.qq(done)
         assert pyplot.isinteractive() and pyplot.rcParams["text.parse_math"]
+
+
+def test_labels_that_begin_with_an_underscore_stay_in_legends(adata):
+    adata.obs["condition"] = adata.obs["condition"].cat.rename_categories({"control": "_ctrl"})
+    adata.obs["cell_type"] = adata.obs["cell_type"].cat.rename_categories({"type_2": "_other"})
+    analyse(adata)
+    triplet = {"gene": "gene_1", "index": "type_0", "niche": "type_1"}
+    for ax in (spide.pl.slopes(adata, **triplet), spide.pl.triplet(adata, **triplet)):
+        assert [text.get_text() for text in ax.get_legend().get_texts()] == ["_ctrl", "treated"]
+    assert "_other" in [text.get_text() for text in spide.pl.qq(adata).get_legend().get_texts()]

@@ -26,7 +26,7 @@ def first_rows(adata):
 
 
 if __name__ == "__main__":
-    adata = spide.datasets.simulate(n_samples=8, n_cells=100, n_types=2, n_genes=14, n_pooled=2, n_condition=2, rng=0)
+    adata = spide.datasets.simulate(n_samples=8, n_cells=100, n_types=2, n_genes=18, n_pooled=2, n_condition=2, rng=0)
     adata.obs["cell_type"] = adata.obs["cell_type"].cat.rename_categories(["NK/T", "γδ T"])
     design = {"sample_key": "patient", "condition": "condition", "progress": False}
     spide.tl.niches(adata, cluster_key="cell_type", library_key="section", sigma=30)

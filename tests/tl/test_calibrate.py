@@ -56,7 +56,7 @@ def test_the_label_null_checks_the_condition_test_alone(widespread, tmp_path):
     ],
 )
 def test_few_labellings_are_all_run(simulated, strata, n_other):
-    adata = simulate(n_genes=10, **simulated)
+    adata = simulate(n_genes=20, **simulated)
     adata.obs["half"] = adata.obs["patient"].cat.codes % 2
     with pytest.warns(UserWarning, match=f"only {n_other} other labellings"):
         calibrate(analyse(adata), null="labels", n=50, strata=strata)

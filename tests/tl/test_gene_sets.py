@@ -1,3 +1,5 @@
+import gzip
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -59,6 +61,9 @@ def test_markers_of_the_niche_are_left_out():
     assert len(markers) >= 5 and markers["stat"].mean() > 3
     rows = gene_sets(adata, {"markers": markers["gene"], "others": WEAK}, test="pooled")
     assert rows.query("gene_set == 'markers' and index_type == 'type_0' and niche_type == 'type_1'").empty
+    listed = spide.get.excluded(adata, test="gene_sets").set_index(["name", "index_type", "niche_type", "contrast"])
+    assert "without the niche's markers" in listed.loc[("markers", "type_0", "type_1", "pooled"), "reason"]
+    assert len(listed) + len(rows) == 2 * 6
 
 
 @pytest.mark.parametrize("method", ["moderated", "mixed", "two_stage"])
@@ -116,3 +121,31 @@ def test_a_table_equals_a_dict():
 def test_other_spellings_are_shown(genes):
     with pytest.raises(ValueError, match=f"'{genes[0]}'.*'CD3E'"):
         read_gene_sets({"set": genes}, PANEL)
+
+
+TABLE = [("source", "target", "weight"), *((name, gene, "1.0") for name, genes in SETS.items() for gene in genes)]
+FILES = {
+    "no_descriptions.gmt": "T cell activation\tCD3E\tCD8A\tGZMB\nNK/γδ\tGZMB\tNKG7",
+    "sets.gmt.gz": "T cell activation\tna\tCD3E\tCD8A\tGZMB\nNK/γδ\tna\tGZMB\tNKG7",
+    "sets.gmx": "T cell activation\tNK/γδ\nna\tna\nCD3E\tGZMB\nCD8A\tNKG7\nGZMB\n",
+    "net.tsv": "\n".join(map("\t".join, TABLE)),
+    "net.csv": "\n".join(map(",".join, TABLE)),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_other_files(name, tmp_path):
+    (tmp_path / name).write_bytes((gzip.compress if name.endswith(".gz") else bytes)(FILES[name].encode()))
+    names, members = read_gene_sets(tmp_path / name, PANEL)
+    assert {name: np.array(PANEL)[row > 0].tolist() for name, row in zip(names, members.toarray(), strict=True)} == SETS
+
+
+def test_a_description_that_repeats_a_regulator_is_no_member(tmp_path):
+    (tmp_path / "targets.gmt").write_text("C3\tC3\tCD3E\tCD8A")
+    assert read_gene_sets(tmp_path / "targets.gmt", PANEL)[1].toarray().tolist() == [[1, 1, 0, 0, 0]]
+
+
+def test_another_encoding_is_named(tmp_path):
+    (tmp_path / "sets.gmt").write_text(FILES["sets.gmt.gz"], "utf-16")
+    with pytest.raises(ValueError, match=r"sets\.gmt is not UTF-8.*Save it as UTF-8"):
+        read_gene_sets(tmp_path / "sets.gmt", PANEL)

@@ -1,8 +1,9 @@
+import anndata as ad
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
-from helpers import analyse, assert_same_results, by_triplet, fit, niches, planted, simulate
+from helpers import analyse, assert_same_results, by_triplet, fit, niches, planted, shared_file, simulate
 from scipy import stats
 
 import spide_scverse as spide
@@ -34,8 +35,9 @@ def responding():
 def test_each_method_finds_niche_effects_and_flat_responses(responding, name):
     adata = analyse(responding.copy(), **METHODS[name])
     effects = planted(adata)
-    assert (effects["pvalue"] < 0.01).mean() >= 0.75
-    assert (effects["estimate"] / effects["truth"]).mean() == pytest.approx(0.55 if name == "ols" else 1, abs=0.25)
+    assert (effects["pvalue"] < 0.01).all()
+    # Least squares has the slope of log1p counts, which is flatter than that of the log mean.
+    assert (effects["estimate"] / effects["truth"]).mean() == pytest.approx(0.42 if name == "ols" else 1, abs=0.04)
     assert spide.get.gene_fits(adata)["converged"].all()
 
     flat = spide.get.results(adata, test="celltype").set_index(["gene", "index_type"])
@@ -79,20 +81,18 @@ def test_two_stage_on_a_scaled_layer_matches_a_loop():
     analyse(adata, method="two_stage", layer="scaled", index="type_0")
     own = (adata.obs["cell_type"] == "type_0").to_numpy()
     patient, values = adata.obs["patient"][own], values[own]
-    x = np.log1p(spide.get.niches(adata)[own]).assign(depth=np.log(abs(values) @ (1 / (abs(values.mean(0)) + 1))))
+    x = np.log1p(spide.get.niches(adata)[own])
     y = pd.Series(values[:, 2], x.index)
     variance = ((y - y.groupby(patient, observed=True).transform("mean")) ** 2).sum() / (len(y) - 8 - 4)
     fits = [sm.OLS(y[patient == p], sm.add_constant(x[patient == p])).fit() for p in patient.unique()]
     sd = (x["type_1"] - x["type_1"].groupby(patient, observed=True).transform("mean")).std(ddof=0)
     between = spide.get.variance_components(adata).set_index("niche_type").loc["type_1", "variance"] / sd**2
     weights = [1 / (variance * one.normalized_cov_params.loc["type_1", "type_1"] + between) for one in fits]
-    expected = sm.WLS([one.params["type_1"] for one in fits], np.ones(8), weights).fit()
+    slopes, share = np.array([one.params["type_1"] for one in fits]), weights / np.sum(weights)
+    mean = sm.WLS(slopes, np.ones(8), weights).fit().params[0]
+    bias_reduced = np.sqrt(((share * (slopes - mean)) ** 2 / (1 - share)).sum())
     row = by_triplet(spide.get.results(adata, test="pooled")).loc["gene_2", "type_0", "type_1", "pooled"]
-    np.testing.assert_allclose(
-        row[["estimate", "se", "pvalue"]].astype(float),
-        np.ravel([expected.params, expected.bse, expected.pvalues]),
-        rtol=2e-3,
-    )
+    np.testing.assert_allclose(row[["estimate", "se"]].astype(float), [mean, bias_reduced], rtol=2e-3)
 
 
 def test_variance_components_are_recovered():
@@ -183,6 +183,31 @@ def test_odd_genes_and_a_type_absent_from_an_arm(name):
     assert (
         len(niche) > 30 and niche["qvalue"].min() > 0.05 and "type_2" not in {*niche["niche_type"], *flat["index_type"]}
     )
-    # The mixed model's flat estimate for a gene that one arm lacks is infinite, and so is not tested.
-    assert set(flat.query("qvalue < 0.05")["gene"]) == (set() if name == "slope" else {"gene_2"})
+    assert flat["qvalue"].min() > 0.05 and "gene_2" not in set(flat["gene"])
     assert "flat response" in set(spide.get.excluded(adata)["kind"])
+
+
+def test_two_stage_keeps_its_level_when_patients_differ_in_noise():
+    adata = simulate(n_samples=16, n_cells=200, n_genes=400, n_pooled=0, n_condition=0)
+    keep = (adata.obs["condition"] == "control") | (np.arange(adata.n_obs) % 3 == 0)
+    adata = adata[keep].copy()
+    noise = np.where(adata.obs["condition"] == "treated", 3, 1)[:, None]
+    adata.X = 20 + noise * np.random.default_rng(0).normal(size=adata.shape)
+    assert (spide.get.results(analyse(adata, method="two_stage"))["pvalue"] < 0.05).mean() < 0.08
+
+
+def test_two_stage_makes_no_calls_in_random_splits_of_real_patients():
+    adata = ad.read_h5ad(shared_file("data/mibi_breast_20patients.h5ad"))
+    adata.X = np.arcsinh(adata.to_df().to_numpy())
+    niches(adata)
+    for seed in (1, 3):
+        adata.obs["condition"] = (np.random.default_rng(seed).permutation(20) % 2)[adata.obs["sample_id"].cat.codes]
+        spide.tl.test(fit(adata, sample_key="sample_id", method="two_stage"))
+        assert spide.get.results(adata, fdr=0.05).empty
+
+
+@pytest.mark.parametrize("n_samples", [6, 12])
+def test_the_mixed_flat_test_keeps_its_level(n_samples):
+    adata = simulate(n_samples=n_samples, n_cells=300, n_genes=500, n_pooled=0, n_condition=0, mean_count=0.6)
+    flat = spide.get.results(analyse(adata, method="mixed"), test="celltype")
+    assert 0.03 < (flat["pvalue"] < 0.05).mean() < 0.065

@@ -163,3 +163,26 @@ def test_blocks_replicate_only_a_condition_within_sections(adata):
     assert len(spide.get.results(analyse(adata, sample_key="spide_block", condition="subtype"))) > 200
     with pytest.raises(ValueError, match="would be lost"):
         spide.tl.spatial_blocks(adata, library_key="section", key_added="patient")
+
+
+@pytest.mark.parametrize("halves", [False, True])
+def test_the_score_test_keeps_its_level_under_a_far_field(halves):
+    rejected = []
+    for seed in range(10):
+        adata = section(n_cells=1600, n_genes=300, n_condition=0, spatial_field=0.58, field_range=800, rng=seed)
+        if halves:
+            adata.obs["region"] = adata.obsm["spatial"][:, 0] > 1950
+        rejected.append((regions(adata)["pvalue"] < 0.05).mean())
+    assert 0.03 < np.mean(rejected) < 0.065
+
+
+@pytest.mark.parametrize("method", ["score", "glmm"])
+def test_bright_genes_that_differ_do_not_move_the_others(method):
+    adata = section(n_genes=200, n_condition=0)
+    adata.X, inside = adata.X.toarray(), (adata.obs["region"] == "region_1").to_numpy()
+    adata.X[:, :3] = np.random.default_rng(0).poisson(
+        adata.X.mean(1, keepdims=True) * np.where(inside, 60, 15)[:, None], (adata.n_obs, 3)
+    )
+    rows = regions(adata, method=method, genes=adata.var_names[:30] if method == "glmm" else None)["estimate"]
+    assert rows[adata.var_names[:3]].mean() == pytest.approx(np.log(4), abs=0.05)
+    assert abs(rows.drop(adata.var_names[:3]).mean()) < 0.03

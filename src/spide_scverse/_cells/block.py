@@ -51,6 +51,7 @@ class Block:
     counts: Tensor  # (slabs, length, genes), in the narrow type that they were read in
     totals: Tensor  # (strata, genes)
     leak: Leak | None = None
+    measured: Tensor | None = None  # (strata, genes), for fits in which a stratum with no counts would still count
 
     @classmethod
     def of(cls, design: Design, counts: Array, leak: Leak | None = None) -> Self:
@@ -70,7 +71,8 @@ class Block:
     def take(self, genes: Tensor) -> Self:
         leak = self.leak and replace(self.leak, profile=self.leak.profile[..., genes])
         counts = self.counts.gather(2, genes.expand(*self.counts.shape[:2], -1))
-        return replace(self, counts=counts, totals=self.totals[:, genes], leak=leak)
+        measured = None if self.measured is None else self.measured[:, genes]
+        return replace(self, counts=counts, totals=self.totals[:, genes], leak=leak, measured=measured)
 
     def split(self, values: Tensor) -> tuple[Tensor, ...]:
         """Values (slabs, ...) by run."""

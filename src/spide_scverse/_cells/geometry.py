@@ -12,13 +12,14 @@ MIN_GAP_UM = 50
 MIN_GAP_SPACINGS = 6
 
 
-def cell_spacing(xy: Array) -> float:
-    """The median distance to the nearest other position, or NaN where there is one position only."""
+def cell_spacing(xy: Array) -> Array:
+    """The quartiles of the distance to the nearest other position, or NaN where there is one position only."""
     distinct = np.unique(xy[:, 0] + 1j * xy[:, 1]).view(float).reshape(-1, 2)
     if len(distinct) < 2:
-        return np.nan
+        return np.full(3, np.nan)
     tree = KDTree(distinct, balanced_tree=False)
-    return float(np.median(tree.query(distinct[:: len(distinct) // 1000 + 1], 2)[0][:, 1]))
+    distances = np.sort(tree.query(distinct[:: len(distinct) // 1000 + 1], 2)[0][:, 1])
+    return distances[len(distances) * np.arange(1, 4) // 4]
 
 
 def islands(xy: Array, spacing: float) -> Array:

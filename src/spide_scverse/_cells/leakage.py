@@ -1,6 +1,7 @@
 """The leakage rate κ of each unit, estimated over a block of genes."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from spide_scverse._arrays import Array, shares
 from spide_scverse._cells.block import Block
 from spide_scverse._cells.dispersion import Histogram
-from spide_scverse._cells.model import Coefficients, Leak
+from spide_scverse._cells.model import Coefficients
 from spide_scverse._cells.packed import unpack
 from spide_scverse._cells.solver import LEAK_RIDGE, Hessian, solve
 
@@ -18,23 +19,36 @@ SETTLED = 0.005
 MAX_PENDING_GAIN_PER_CELL = 0.5
 
 
-def leak_rates(block: Block, leak: Leak, histogram: Histogram) -> Tensor:
-    """Alternate Newton steps for the genes with scoring steps for the rates, shrunk to their common value."""
-    fit, last = solve(block, histogram, 1, 0).coefficients, 0.0
+def leak_rates(blocks: list[Block], histograms: list[Histogram]) -> Tensor:
+    """Alternate Newton steps for the genes with scoring steps for the rates, shrunk to their common value.
+
+    The blocks hold different genes of the same cells, and their leakage starts at a rate of zero.
+    """
+    design, last = blocks[0].design, 0.0
+    rate = blocks[0].totals.new_zeros(design.n_units)
+
+    def step(block: Block, histogram: Histogram, start: Coefficients | None) -> tuple[Any, ...]:
+        assert block.leak is not None
+        block = replace(block, leak=replace(block.leak, rate=rate.float()))
+        fit = solve(block if start else replace(block, leak=None), histogram, 1, 0, start).coefficients
+        return fit, *_profile_score(block, fit, histogram.n_cells)
+
+    starts: list[Coefficients | None] = [None] * len(blocks)
     for _ in range(MAX_ROUNDS):
-        score, information, taken_up = _profile_score(replace(block, leak=leak), fit, histogram.n_cells)
-        alone = torch.stack([leak.rate + torch.linalg.solve(information, score), 1 / information.diagonal()])
-        rate = alone.new_tensor(_shrink(*alone.cpu().numpy()).clip(0, 1))
-        change, leak = rate - leak.rate, replace(leak, rate=rate.float())
-        size = float(change.abs().max())
+        fits, scores, informations, taken_up = zip(*map(step, blocks, histograms, starts), strict=True)
+        information = torch.stack(informations).sum(0) + torch.ones_like(rate).diag()
+        alone = torch.stack([rate + torch.linalg.solve(information, sum(scores)), 1 / information.diagonal()])
+        before, rate = rate, alone.new_tensor(_shrink(*alone.cpu().numpy()).clip(0, 1))
+        size = float((rate - before).abs().max())
         # Steps shrink by a steady factor, so two of them tell the sum of those to come.
         if size < SETTLED or size**2 < SETTLED / 2 * (last - size):
             break
-        last = size
-        own_share = (1 - change[block.design.unit, None] * taken_up).clamp(0.1, 10)
-        start = replace(fit, intercepts=fit.intercepts + own_share.log())
-        fit = solve(replace(block, leak=leak), histogram, 1, 0, start).coefficients
-    return leak.rate
+        last, change = size, (rate - before)[design.unit, None]
+        starts = [
+            replace(fit, intercepts=fit.intercepts + (1 - change * fall).clamp(0.1, 10).log())
+            for fit, fall in zip(fits, taken_up, strict=True)
+        ]
+    return rate.float()
 
 
 def _profile_score(block: Block, at: Coefficients, n_cells: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -71,7 +85,7 @@ def _profile_score(block: Block, at: Coefficients, n_cells: int) -> tuple[Tensor
     alone = design.per_unit(direct[:, 1] - levers[:, 0] * taken_up)[:, sound].sum(1)
     on_slopes = design.per_unit(levers[:, 1:] - hessian.cross * taken_up[:, None]).permute(2, 1, 0)[sound]
     shared = on_slopes.flatten(0, 1).T @ torch.linalg.solve_ex(hessian.schur[sound], on_slopes)[0].flatten(0, 1)
-    return design.per_unit(score)[:, sound].sum(1), (alone + 1).diag() - shared, taken_up
+    return design.per_unit(score)[:, sound].sum(1), alone.diag() - shared, taken_up
 
 
 def _shrink(alone: Array, variance: Array) -> Array:

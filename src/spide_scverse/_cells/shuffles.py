@@ -1,9 +1,9 @@
-"""The block null."""
+"""The nulls that move niches between cells."""
 
 import numpy as np
 from scipy.spatial import KDTree
 
-from spide_scverse._arrays import Array, members
+from spide_scverse._arrays import Array, members, permute_within
 
 
 def shift_on_torus(rng: np.random.Generator, xy: Array, section: Array) -> Array:
@@ -17,4 +17,12 @@ def shift_on_torus(rng: np.random.Generator, xy: Array, section: Array) -> Array
         extent = xy[rows].max(0) + 1e-6
         shifted = (xy[rows] + extent * rng.random(2)) % extent
         donor[rows] = rows[KDTree(xy[rows], balanced_tree=False).query(shifted)[1]]
+    return donor
+
+
+def shuffle_within(rng: np.random.Generator, xy: Array, group: Array) -> Array:
+    """For each cell, a random donor from its group. The draw does not depend on the order of the cells."""
+    order = np.lexsort((*xy.T, group))
+    donor = np.empty_like(order)
+    donor[order] = order[permute_within(rng, group[order])]
     return donor

@@ -47,10 +47,18 @@ def group_totals(counts: Counts, group: Array, n_groups: int) -> Array:
     return totals[:-1]
 
 
-def libraries_and_totals(counts: Counts, is_gene: Array, group: Array, n_groups: int) -> tuple[Array, Array]:
-    """Both in one pass. Scaled values, which least squares takes, count towards a library by their size."""
+def libraries_and_totals(
+    counts: Counts, is_gene: Array, group: Array, n_groups: int, section: Array
+) -> tuple[Array, Array, Array]:
+    """Both in one pass, and whether each section has a count of each gene. A negative section is none.
+
+    Scaled values, which least squares takes, count towards a library by their size.
+    """
+    seen = np.zeros((section.max() + 2, counts.shape[1]), bool)
 
     def add_up(cells: slice, genes: slice, piece: sparse.csr_array) -> tuple[slice, slice, Array, Array, Array]:
+        first = section[cells] * counts.shape[1] + genes.start
+        seen.ravel()[first.repeat(np.diff(piece.indptr)) + piece.indices] = True
         magnitudes = abs(piece) if piece.data.min(initial=0) < 0 else piece
         return cells, genes, magnitudes @ is_gene[genes].astype(float), *_group_sums(piece, group[cells])
 
@@ -58,11 +66,11 @@ def libraries_and_totals(counts: Counts, is_gene: Array, group: Array, n_groups:
     for cells, genes, sizes, present, sums in counts.map(add_up):
         library[cells] += sizes
         totals[present, genes] += sums
-    return library, totals[:-1] * is_gene
+    return library, totals[:-1] * is_gene, seen[:-1]
 
 
-def depths_and_detection(counts: Counts, cell_type: Array, gene_weights: Array) -> tuple[Array, Array]:
-    """Each cell's counts weighted by its type's `gene_weights`, and the cells with a count (types, genes)."""
+def depths_and_detection(counts: Counts, cell_type: Array, gene_weights: Array) -> tuple[Array, Array, Array]:
+    """Each cell's counts weighted by its type's `gene_weights`; each type's totals; and its cells with a count."""
 
     def add_up(cells: slice, genes: slice, piece: sparse.csr_array) -> tuple[slice, slice, Array, Array]:
         weights = gene_weights[:, genes]
@@ -71,15 +79,15 @@ def depths_and_detection(counts: Counts, cell_type: Array, gene_weights: Array) 
         column = column.repeat(np.diff(piece.indptr)) + piece.indices
         width = weights.size + piece.shape[1]
         by_type = sparse.csr_array((np.abs(piece.data, dtype=float), column, piece.indptr), (piece.shape[0], width))
-        sums = by_type @ np.append(weights, np.zeros(piece.shape[1]))
+        sums, totals = by_type @ np.append(weights, np.zeros(piece.shape[1])), by_type.sum(0)
         by_type.data.fill(1)
-        return cells, genes, sums, by_type.sum(0)[: weights.size].astype(int).reshape(weights.shape)
+        return cells, genes, sums, np.stack([totals, by_type.sum(0)])[:, : weights.size].reshape(2, *weights.shape)
 
-    depth, detected = np.zeros(counts.shape[0]), np.zeros(gene_weights.shape, int)
-    for cells, genes, sums, n_cells in counts.map(add_up):
+    depth, by_gene = np.zeros(counts.shape[0]), np.zeros((2, *gene_weights.shape))
+    for cells, genes, sums, of_piece in counts.map(add_up):
         depth[cells] += sums
-        detected[:, genes] += n_cells
-    return depth, detected
+        by_gene[..., genes] += of_piece
+    return depth, by_gene[0], by_gene[1]
 
 
 def _group_sums(piece: sparse.csr_array, group: Array) -> tuple[Array, Array]:

@@ -35,8 +35,10 @@ class UnitFit:
         residuals = workspace("residuals", block.counts.shape, block.counts.device)
         weights, packed, score = working_values(block, at, residuals.__setitem__)
         scale = working_dispersion(block, residuals.square_().div_(weights))
-        information = unpack(packed / scale)
-        weighted_slopes = by_gene(score / scale) + (information * coefficients[:, :, None]).sum(-1)
+        information = unpack(_where_measured(block, packed / scale))
+        weighted_slopes = by_gene(_where_measured(block, score / scale)) + (information * coefficients[:, :, None]).sum(
+            -1
+        )
         return cls(
             coefficients, dispersion, information, weighted_slopes, scale, torch.zeros_like(scale, dtype=torch.bool)
         )
@@ -55,9 +57,15 @@ class UnitFit:
 
 def working_dispersion(block: Block, squared_residuals: Tensor) -> Tensor:
     """Pearson's statistic over its degrees of freedom."""
-    is_cell = block.design.columns[0].flatten()
-    df = is_cell.sum() - block.design.slabs.n_groups - block.design.n_slopes
-    return (is_cell @ squared_residuals.flatten(0, 1) / df.clamp_min(1)).double().clamp_min(1e-3)
+    slabs, is_cell = block.design.slabs, block.design.columns[0, :, None]
+    squares, n_cells = slabs.total(is_cell @ squared_residuals), slabs.total(is_cell.sum(2, keepdim=True))
+    df = _where_measured(block, n_cells - 1).sum((0, 1)) - block.design.n_slopes
+    return (_where_measured(block, squares).sum((0, 1)) / df.clamp_min(1)).clamp_min(1e-3)
+
+
+def _where_measured(block: Block, values: Tensor) -> Tensor:
+    """Values (units, n, genes), with zero where a unit lacks a gene."""
+    return values if block.measured is None else torch.where(block.measured[:, None], values, 0)
 
 
 def refit_units(
@@ -93,5 +101,6 @@ def linear_units(block: Block, values: Tensor) -> UnitFit:
         run.project(score, some)
     means = (score[:, 0] / packed[:, :1]).float()[design.slabs.group, None]
     scale = working_dispersion(block, (values - means).square_())
-    information, score = unpack(packed[..., None] / scale), by_gene(score / scale)
+    information = unpack(_where_measured(block, packed[..., None] / scale))
+    score = by_gene(_where_measured(block, score / scale))
     return UnitFit(torch.zeros_like(score), torch.zeros_like(scale), information, score, scale, scale.isfinite())

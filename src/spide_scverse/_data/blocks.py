@@ -9,8 +9,9 @@ from anndata import AnnData
 from spide_scverse._arrays import Array, members
 from spide_scverse._cells.clusters import spatial_clusters
 from spide_scverse._data import limits
-from spide_scverse._data.checks.coordinates import check_fields_of_view, check_finite, check_no_strays
-from spide_scverse._data.table import labels
+from spide_scverse._data.checks.coordinates import check_finite, check_no_strays
+from spide_scverse._data.checks.overlap import check_no_overlap
+from spide_scverse._data.table import identifiers
 
 MARK = "spatial_blocks"
 ONE_SECTION = pd.Index(["the section"])
@@ -19,7 +20,7 @@ ONE_SECTION = pd.Index(["the section"])
 def read_sections(adata: AnnData, library_key: str | None) -> pd.Categorical:
     if library_key is None:
         return pd.Categorical.from_codes(np.zeros(adata.n_obs, int), ONE_SECTION)
-    section = labels(adata, library_key, "library_key")
+    section = identifiers(adata, library_key, "library_key")
     limits.SECTIONS.check(len(section.categories), f"obs[{library_key!r}]")
     return section
 
@@ -31,7 +32,7 @@ def cut_blocks(adata: AnnData, xy: Array, section: pd.Categorical, n_blocks: int
     check_finite(xy[code >= 0])
     for name, rows in zip(section.categories, members(code), strict=True):
         check_no_strays(xy[rows], name)
-    check_fields_of_view(adata, xy, code)
+    check_no_overlap(adata, xy, code)
     return spatial_clusters(rng, xy, code, n_blocks)
 
 

@@ -4,27 +4,32 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from anndata import AnnData
 
 from spide_scverse._arrays import Array, group_codes, per_group
-from spide_scverse._data import limits
+from spide_scverse._data import limits, store
 from spide_scverse._data.blocks import is_blocks
-from spide_scverse._data.checks.counts import checked_counts, checked_genes
+from spide_scverse._data.checks.counts import checked_counts
 from spide_scverse._data.checks.design import (
     check_condition_within_sections,
     check_one_patient_per_section,
     check_one_unit_per_patient,
+    check_something_to_fit,
+    check_something_to_test,
 )
-from spide_scverse._data.counts import is_gene
+from spide_scverse._data.checks.labels import check_labels
 from spide_scverse._data.current import counts_fingerprint, current_fit, current_niches, density, labels_fingerprint
 from spide_scverse._data.design import read_design
-from spide_scverse._data.messages import require_known
+from spide_scverse._data.features import read_features
 from spide_scverse._data.table import labels
 from spide_scverse._data.tissue import piece_codes, read_labels
-from spide_scverse._data.variables import read_variables
+from spide_scverse._data.variables import is_labels, read_sizes, read_variables
 from spide_scverse._fit.cohort import Cohort, Settings
-from spide_scverse._fit.plan import Plan, make_plan
-from spide_scverse._fit.record import Exclusion
+from spide_scverse._fit.panel import check_enough_genes
+from spide_scverse._fit.plan import Plan, make_plan, without_narrow_types
+from spide_scverse._fit.record import Exclusion, Fit
+from spide_scverse._messages import listed, require_known
 
 BLOCKS_NOTE = "The replicates are spatial blocks, so the conclusions are about these sections only, not about patients."
 
@@ -34,6 +39,7 @@ class Reading:
     """The cohort, and what was learned in reading it."""
 
     cohort: Cohort
+    settings: Settings  # with the references that were chosen
     position: Array
     cell_covariates: list[str]
     exclusions: list[Exclusion]
@@ -41,10 +47,20 @@ class Reading:
     labels_fingerprint: str
 
 
-def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int) -> Reading:
+def read_for_fit(adata: AnnData, key: str, settings: Settings, n_jobs: int) -> tuple[Reading, Plan]:
+    """The cohort and its plan, with the checks that a stored fit need not pass again."""
+    reading = _read_cohort(adata, key, settings, n_jobs, is_new=True)
+    plan = make_plan(reading.cohort, reading.settings, n_jobs)
+    if plan.n_depth_genes is not None:
+        check_enough_genes(plan.n_depth_genes)
+        plan = without_narrow_types(plan, reading.cohort.types)
+    check_something_to_fit(plan)
+    return reading, plan
+
+
+def _read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int, is_new: bool) -> Reading:
     info, position = current_niches(adata, key)
-    genes = checked_genes(adata, settings.genes)
-    real = is_gene(genes)
+    features = read_features(adata, settings.genes)
     require_known(settings.index or [], info.types, "index", "the cell types")
     require_known(settings.niche or [], info.niches, "niche", "the niche types")
     if len(info.niches) < 2:
@@ -52,6 +68,10 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int) -> Re
 
     cell_type, section = read_labels(adata, info.cluster_key, info.library_key)
     variables, names = read_variables(adata, settings)
+    for variable in names if is_new else ():
+        if is_labels(variables[variable]):
+            meant = {"condition": settings.reference, "group": settings.interaction_reference}.get(variable)
+            check_labels(variables[variable].array, names[variable], meant)
     piece = piece_codes(position)
     if is_blocks(adata, settings.sample_key):
         notes = [BLOCKS_NOTE]
@@ -66,19 +86,23 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int) -> Re
     limits.EVIDENCE.check(len(study.units) * len(info.niches) ** 2, "This design")
     n_columns = 1 + study.covariates.shape[1] + max((c.design.shape[1] for c in study.contrasts), default=0)
     limits.COEFFICIENTS.check(n_columns * len(info.niches), "This design")
+    if is_new:
+        check_something_to_test(study, design.settings)
 
     counts, is_normalised = checked_counts(adata, settings.layer, n_jobs, allow_normalised=settings.is_linear)
     cohort = Cohort(
         counts=counts,
         is_normalised=is_normalised,
-        genes=genes,
-        is_gene=real,
+        genes=features.names,
+        is_gene=features.is_gene,
+        size=None if settings.size_key is None else read_sizes(adata, settings.size_key),
         types=info.types,
         niches=info.niches,
         niche_of_type=np.array(info.niche_of_type),
         densities=[density(adata, key, sigma) for sigma in settings.sigmas],
         xy=position[:, :2],
         section=piece,
+        section_names=np.array(section.categories)[per_group(piece[piece >= 0], section.codes[piece >= 0])],
         cell_type=cell_type.set_categories(info.types).codes.astype(int),
         unit=design.unit,
         stratum=design.stratum,
@@ -93,10 +117,11 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int) -> Re
             if lacks.any()
         ),
         *design.exclusions,
-        *(Exclusion("gene", "a control probe", genes[gene]) for gene in np.flatnonzero(~real)),
+        *features.exclusions,
     ]
     return Reading(
         cohort,
+        design.settings,
         position,
         design.cell_covariates,
         exclusions,
@@ -107,13 +132,30 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int) -> Re
 
 def read_again(adata: AnnData, key: str, layer: str | None, n_jobs: int, **only: Any) -> tuple[Cohort, Plan, Settings]:
     """What the stored fit was made from, narrowed to some settings. Refuses cells or counts that have changed."""
-    info = current_fit(adata, key)
+    info, fit = current_fit(adata, key), store.read_fit(adata, key)
+    only.setdefault("index", fit.index_names)
     settings = replace(info.settings, layer=layer or info.settings.layer, **only)
-    reading = read_cohort(adata, key, settings, n_jobs)
-    plan = make_plan(reading.cohort, settings, n_jobs)
-    if counts_fingerprint(plan.library, reading.position) != info.counts_fingerprint:
+    needed = np.flatnonzero(fit.asked(only["genes"])) if "genes" in only else np.unique(fit.genes.gene)
+    columns = adata.var_names.astype(str).drop_duplicates().get_indexer(pd.Index(fit.gene_names)[needed])
+    _check_same_genes(fit, needed[columns < 0])
+    reading = _read_cohort(adata, key, settings, n_jobs, is_new=False)
+    names = fit.contrasts["contrast"].tolist()
+    contrasts = sorted(reading.cohort.study.contrasts, key=lambda contrast: names.index(contrast.name))
+    cohort = replace(reading.cohort, study=replace(reading.cohort.study, contrasts=tuple(contrasts)))
+    plan = make_plan(cohort, settings, n_jobs)
+    if counts_fingerprint(plan.library, cohort.size, reading.position) != info.counts_fingerprint:
         raise ValueError("The counts or genes have changed since the fit. Name the counts with `layer=`, or refit.")
-    return reading.cohort, plan, settings
+    totals = abs(plan.totals[..., columns]).sum(1)
+    _check_same_genes(fit, needed[~np.isclose(totals, fit.gene_totals[:, needed]).all(0)])
+    return cohort, plan, settings
+
+
+def _check_same_genes(fit: Fit, changed: Array) -> None:
+    if len(changed):
+        raise ValueError(
+            f"The counts or genes have changed since the fit: {listed(fit.gene_names[gene] for gene in changed)} "
+            "has been renamed or removed. Restore the names, or run `tl.fit` again."
+        )
 
 
 def unit_strata(adata: AnnData, name: str | None, cohort: Cohort) -> Array:

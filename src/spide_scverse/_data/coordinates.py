@@ -1,12 +1,17 @@
 """Read each cell's position from `obsm`, or from the elements that a SpatialData table annotates."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
 from spide_scverse._arrays import Array
-from spide_scverse._data.messages import listed, require_known
-from spide_scverse._data.table import Data, column, labels
+from spide_scverse._data.masks import label_centroids
+from spide_scverse._data.table import Data, column, labels, text
+from spide_scverse._messages import listed, require_known
+
+SHARED_SYSTEMS = "the coordinate systems that all the table's elements have"
 
 
 def from_obsm(adata: AnnData, spatial_key: str) -> Array:
@@ -29,28 +34,53 @@ def read_positions(data: Data, adata: AnnData, spatial_key: str, coordinate_syst
     elif coordinate_system is not None:
         return _centroids(data, adata, coordinate_system)
     elif spatial_key not in adata.obsm:
+        systems = listed(_shared_systems(data, adata))
         raise ValueError(
             f"The table has no obsm[{spatial_key!r}]. To take the centroids of the elements that it annotates, pass "
-            f"`coordinate_system=` (there are: {listed(data.coordinate_systems)}); or name the key with `spatial_key=`."
+            f"`coordinate_system=` (there are: {systems}); or name the key with `spatial_key=`."
         )
     return from_obsm(adata, spatial_key)
 
 
 def _centroids(sdata: Data, adata: AnnData, coordinate_system: str) -> Array:
     from spatialdata import get_centroids
+    from spatialdata.models import Labels2DModel, Labels3DModel, PointsModel, get_model
     from spatialdata.transformations import get_transformation
 
-    if "spatialdata_attrs" not in adata.uns:
-        raise ValueError("The table annotates no element, so it has no centroids. Leave `coordinate_system` out.")
-    attributes = adata.uns["spatialdata_attrs"]
-    region = labels(adata, attributes["region_key"], "region_key")
-    instance = column(adata, attributes["instance_key"], "instance_key")
-    positions = []
+    attributes, region = _regions(adata)
+    require_known([coordinate_system], _shared_systems(sdata, adata), "coordinate_system", SHARED_SYSTEMS)
+    instance, positions = column(adata, attributes["instance_key"], "instance_key"), []
     for name in region.categories:
-        systems = get_transformation(sdata[name], get_all=True)
-        require_known([coordinate_system], systems, "coordinate_system", f"the coordinate systems of {name!r}")
-        centroids = get_centroids(sdata[name], coordinate_system).compute()
-        ids = instance[region == name]
-        found = centroids.set_axis(centroids.index.astype(str)).reindex(ids.astype(str).to_numpy())
+        element, system = sdata[name], _systems(sdata, name)[coordinate_system]
+        if get_model(element) in (Labels2DModel, Labels3DModel):
+            transformations = {system: get_transformation(element, system)}
+            element = PointsModel.parse(label_centroids(element), transformations=transformations)
+        centroids, ids = get_centroids(element, system).compute(), instance[region == name]
+        found = centroids.set_axis(centroids.index.map(text)).reindex(ids.map(text).to_numpy())
         positions.append(found[[axis for axis in "xyz" if axis in found]].set_axis(ids.index))
     return pd.concat(positions).reindex(instance.index).fillna({"z": 0}).to_numpy(float)
+
+
+def _regions(adata: AnnData) -> tuple[dict[str, Any], pd.Categorical]:
+    if "spatialdata_attrs" not in adata.uns:
+        raise ValueError(
+            "The table annotates no element, so it has no centroids. Leave `coordinate_system` out, and name the "
+            "coordinates in obsm with `spatial_key=`."
+        )
+    attributes = adata.uns["spatialdata_attrs"]
+    return attributes, labels(adata, attributes["region_key"], "region_key")
+
+
+def _systems(sdata: Data, element: str) -> dict[str, str]:
+    """An element's coordinate systems by name, and without the suffix that `concatenate` gives both it and them."""
+    from spatialdata.transformations import get_transformation
+
+    systems = list(get_transformation(sdata[element], get_all=True))
+    suffixes = [element[at:] for at, letter in enumerate(element) if letter == "-"]
+    plain = {system.removesuffix(suffix): system for suffix in suffixes for system in systems}
+    return plain | {system: system for system in systems}
+
+
+def _shared_systems(sdata: Data, adata: AnnData) -> list[str]:
+    first, *others = (_systems(sdata, element) for element in _regions(adata)[1].categories)
+    return [name for name in first if all(name in systems for systems in others)]

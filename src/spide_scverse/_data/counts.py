@@ -1,12 +1,12 @@
 """Read counts in chunks, whether they are dense or sparse, in memory, backed on disk or lazy."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
+import zarr
 from scipy import sparse
 
 from spide_scverse._arrays import Array, chunks
@@ -16,20 +16,6 @@ CHUNK_ELEMENTS = 2**21
 LAZY_ELEMENTS = 2**23
 MIN_CHUNK_GENES = 16
 Result = TypeVar("Result")
-CONTROL_PROBE = re.compile(
-    r"NegPrb|Negative[-_ ]?\d|NegControl|SystemControl|FalseCode|Blank[-_ \d]|(Unassigned|Deprecated)Codeword"
-    r"|Intergenic|antisense_",
-    re.IGNORECASE,
-)
-
-
-def is_gene(names: Sequence[str]) -> Array:
-    """False for the vendors' control probes."""
-    return np.array([not CONTROL_PROBE.match(name) for name in names], bool)
-
-
-def asked_genes(names: Sequence[str], chosen: list[str] | None) -> Array:
-    return is_gene(names) if chosen is None else np.isin(np.array(names, object), chosen)
 
 
 @dataclass(frozen=True)
@@ -38,6 +24,7 @@ class CountReader:
     n_jobs: int = 1
     dtype: np.dtype[Any] = np.dtype(np.float32)  # noqa: RUF009 - the narrowest that holds the values
     needs_tidying: bool = False  # it stores a zero, or a position twice
+    ignored: Array | None = None  # (genes,): columns that are read as zero, whatever they hold
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -45,7 +32,7 @@ class CountReader:
 
     @property
     def is_lazy(self) -> bool:
-        return self._is_dask or getattr(self.matrix, "backend", None) == "zarr"
+        return self._is_dask or getattr(self.matrix, "backend", None) == "zarr" or isinstance(self.matrix, zarr.Array)
 
     @property
     def _is_dask(self) -> bool:
@@ -56,7 +43,12 @@ class CountReader:
 
         def apply(span: tuple[slice, slice]) -> Result:
             piece = _as_csr(self._piece(*span))
-            return function(*span, tidied(piece) if self.needs_tidying else piece)
+            if self.ignored is not None:
+                values = np.where(self.ignored[span[1]][piece.indices], 0, piece.data)
+                piece = tidied(sparse.csr_array((values, piece.indices, piece.indptr), piece.shape))
+            elif self.needs_tidying:
+                piece = tidied(piece)
+            return function(*span, piece)
 
         return in_threads(apply, self._spans(), self.n_jobs)
 

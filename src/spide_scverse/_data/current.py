@@ -7,10 +7,10 @@ from anndata import AnnData
 from spide_scverse._arrays import Array, middle
 from spide_scverse._data import store
 from spide_scverse._data.checks.arguments import one_bandwidth
-from spide_scverse._data.messages import require_known
 from spide_scverse._data.table import fingerprint, text
 from spide_scverse._data.tissue import niche_fingerprint
 from spide_scverse._data.variables import read_variables
+from spide_scverse._messages import require_known
 
 
 def current_niches(adata: AnnData, key: str) -> tuple[store.NicheInfo, Array]:
@@ -55,5 +55,5 @@ def labels_fingerprint(variables: pd.DataFrame, position: Array) -> str:
     return fingerprint(*position.T, *(values for _, values in variables.items()))
 
 
-def counts_fingerprint(library: Array, position: Array) -> str:
-    return fingerprint(*position.T, library)
+def counts_fingerprint(library: Array, size: Array | None, position: Array) -> str:
+    return fingerprint(*position.T, library, *([] if size is None else [size]))

@@ -1,7 +1,7 @@
 """From columns of `obs` to the study design: units, intercepts, design matrices and contrasts."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
@@ -11,6 +11,7 @@ from formulaic import model_matrix
 from spide_scverse._arrays import Array, group_codes, per_group
 from spide_scverse._data import limits
 from spide_scverse._data.checks import design as checks
+from spide_scverse._data.table import in_natural_order
 from spide_scverse._data.variables import is_labels, reference_first
 from spide_scverse._fit.cohort import Settings
 from spide_scverse._fit.record import Exclusion
@@ -21,6 +22,7 @@ MIN_PAIRS = 3
 
 @dataclass(frozen=True)
 class Design:
+    settings: Settings  # with the references that were chosen
     study: Study
     unit: Array  # (cells,)
     stratum: Array  # (cells,)
@@ -51,6 +53,7 @@ def read_design(cells: pd.DataFrame, names: dict[str, str], piece: Array, settin
     limits.UNITS.check(unit.max() + 1, "This design")
 
     units = observed(cells[of_unit].iloc[per_group(unit[has_unit], np.flatnonzero(has_unit))])
+    settings = _with_references(settings, units, names)
     study = _study(units, names, per_patient, settings)
     matrices = covariate_matrices(observed(cells[complete][per_cell]), names)
     cell_columns = np.zeros((len(cells), sum(matrix.shape[1] for matrix in matrices.values())))
@@ -61,11 +64,25 @@ def read_design(cells: pd.DataFrame, names: dict[str, str], piece: Array, settin
         for name in covariates
     ]
     notes += [f"{c.name!r} is compared within patients." for c in study.contrasts if c.paired]
-    return Design(study, unit, stratum, cell_columns, list(matrices), _missing(cells[piece >= 0], names), notes)
+    missing = _missing(cells[piece >= 0], names)
+    return Design(settings, study, unit, stratum, cell_columns, list(matrices), missing, notes)
 
 
 def _codes(frame: pd.DataFrame) -> list[Array]:
-    return [pd.factorize(values, sort=True)[0] for _, values in frame.items()]
+    """Codes that do not depend on the order of a column's categories, so that a unit keeps its number."""
+    columns = (in_natural_order(values.array) if is_labels(values) else values for _, values in frame.items())
+    return [pd.factorize(values, sort=True)[0] for values in columns]
+
+
+def _with_references(settings: Settings, units: pd.DataFrame, names: dict[str, str]) -> Settings:
+    if "condition" not in units or not is_labels(units["condition"]):
+        return settings
+    arguments = {"condition": "reference"} | ({"group": "interaction_reference"} if "group" in units else {})
+    limits.DESIGN_COLUMNS.check(np.prod([units[factor].nunique() for factor in arguments]), repr(names["condition"]))
+    for factor, argument in arguments.items():
+        ordered = reference_first(units[factor], getattr(settings, argument), argument, names[factor])
+        settings = replace(settings, **{argument: ordered.cat.categories[0]})
+    return settings
 
 
 def observed(frame: pd.DataFrame) -> pd.DataFrame:
@@ -125,7 +142,6 @@ def _continuous_contrast(units: pd.DataFrame, name: str) -> Contrast:
 
 def _level_contrasts(units: pd.DataFrame, names: dict[str, str], settings: Settings) -> Iterator[Contrast]:
     factors = {factor: names[factor] for factor in ("condition", "group") if factor in units}
-    limits.DESIGN_COLUMNS.check(np.prod([units[factor].nunique() for factor in factors]), repr(names["condition"]))
     condition = reference_first(units["condition"], settings.reference, "reference", names["condition"])
     checks.check_arms(units, factors)
     reference, *levels = condition.cat.categories

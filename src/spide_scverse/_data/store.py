@@ -15,11 +15,12 @@ from anndata import AnnData
 
 from spide_scverse._arrays import Array
 from spide_scverse._data.checks.arguments import check_key
-from spide_scverse._data.messages import listed
+from spide_scverse._data.migrations import MIGRATIONS
 from spide_scverse._fit.cohort import Options, Settings
 from spide_scverse._fit.record import Exclusion, Fit
+from spide_scverse._messages import listed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1 + len(MIGRATIONS)
 # Each step, and the one that it is made from.
 NEEDS = {
     "niches": None,
@@ -86,6 +87,7 @@ class Calibration:
 
     table: pd.DataFrame
     empirical_fdp: Array  # per row of the test's triplets
+    arguments: str  # JSON
 
 
 def niche_key(key: str, sigma: float) -> str:
@@ -115,11 +117,11 @@ def write_niches(adata: AnnData, key: str, info: NicheInfo, position: Array, den
     arrays = {name: value for name, value in adata.obsm.items() if not earlier.fullmatch(name)}
     arrays |= {niche_key(key, sigma): density for sigma, density in zip(info.sigmas, densities, strict=True)}
     adata.obsm = arrays | {position_key(key): position}
-    _write(adata, key, "niches", {"info": _json(asdict(info))})
+    _write(adata, key, "niches", {"info": as_json(asdict(info))})
 
 
 def write_fit(adata: AnnData, key: str, info: FitInfo, fit: Fit) -> None:
-    _write(adata, key, "fit", {"info": _json(asdict(info)), **_flatten(fit)})
+    _write(adata, key, "fit", {"info": as_json(asdict(info)), **_flatten(fit)})
 
 
 def write_results(adata: AnnData, key: str, results: Results) -> None:
@@ -133,7 +135,7 @@ def write_calibrations(adata: AnnData, key: str, calibrations: dict[str, Calibra
 def write_answer(
     adata: AnnData, key: str, step: str, table: pd.DataFrame, excluded: pd.DataFrame, arguments: Mapping[str, Any]
 ) -> None:
-    _write(adata, key, step, _flatten(Answer(table, excluded, _json(arguments))))
+    _write(adata, key, step, _flatten(Answer(table, excluded, as_json(arguments))))
 
 
 def read_niche_info(adata: AnnData, key: str) -> NicheInfo:
@@ -173,7 +175,7 @@ def only_answer(adata: AnnData, key: str) -> str | None:
     return None if has(adata, key, "fit") else next((step for step in ANSWERS if has(adata, key, step)), None)
 
 
-def _json(arguments: Mapping[str, Any]) -> str:
+def as_json(arguments: Mapping[str, Any]) -> str:
     return json.dumps(arguments, ensure_ascii=False, default=np.generic.item)
 
 
@@ -188,13 +190,19 @@ def _lineage(step: str | None) -> list[str]:
 
 def _write(adata: AnnData, key: str, step: str, entry: dict[str, Any]) -> None:
     """Store one step, and drop the steps that depended on it."""
-    kept = {name: adata.uns[key][name] for name in NEEDS if has(adata, key, name) and step not in _lineage(name)}
-    adata.uns[key] = {"format_version": FORMAT_VERSION, **kept, step: entry | {"n_values": _n_values(entry)}}
+    kept = (name for name in NEEDS if _is_whole(adata, key, name) and step not in _lineage(name))
+    steps = {name: _read_step(adata, key, name) for name in kept} | {step: entry}
+    counted = {name: values | {"n_values": _n_values(values)} for name, values in steps.items()}
+    adata.uns[key] = {"format_version": FORMAT_VERSION, **counted}
+
+
+def _is_whole(adata: AnnData, key: str, step: str) -> bool:
+    return has(adata, key, step) and adata.uns[key][step].get("n_values") == _n_values(adata.uns[key][step]) - 1
 
 
 def _n_values(entry: Mapping[str, Any]) -> int:
     """How many values an entry holds: `concat` can keep some and drop others."""
-    return sum(_n_values(value) if isinstance(value, Mapping) else 1 for value in entry.values())
+    return sum(_n_values(value) if isinstance(value, dict) else 1 for value in entry.values())
 
 
 def _read(adata: AnnData, key: str, step: str) -> dict[str, Any]:
@@ -207,10 +215,26 @@ def _read(adata: AnnData, key: str, step: str) -> dict[str, Any]:
         )
     _check_version(adata, key)
     for needed in _lineage(step):
-        entry = dict(adata.uns[key].get(needed, {}))
-        if entry.pop("n_values", None) != _n_values(entry):
+        if not _is_whole(adata, key, needed):
             raise ValueError(f"The analysis {key!r} has no result of `tl.{needed}`. Run that first.")
+    return _read_step(adata, key, step)
+
+
+def _read_step(adata: AnnData, key: str, step: str) -> dict[str, Any]:
+    """In memory, and in the present format."""
+    entry = {name: _in_memory(value) for name, value in adata.uns[key][step].items() if name != "n_values"}
+    for migrate in MIGRATIONS[adata.uns[key]["format_version"] - 1 :]:
+        entry = migrate(step, entry)
     return entry
+
+
+def _in_memory(value: Any) -> Any:
+    """`read_lazy` leaves the arrays and frames of `uns` on disk."""
+    if isinstance(value, dict):
+        return {name: _in_memory(inner) for name, inner in value.items()}
+    if hasattr(value, "to_memory"):
+        return value.to_memory()
+    return value.compute(scheduler="sync") if hasattr(value, "dask") else value
 
 
 def _check_version(adata: AnnData, key: str) -> None:

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Union
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from natsort import natsorted
+from pandas.api.types import is_string_dtype
 
-from spide_scverse._data.messages import listed, require_known
+from spide_scverse._messages import listed, require_known
 
 if TYPE_CHECKING:
     from spatialdata import SpatialData
@@ -36,7 +38,10 @@ def column(adata: AnnData, name: str, argument: str) -> pd.Series:
     """A column of `obs` in memory, indexed by position."""
     require_known([name], adata.obs.columns, argument, "the columns of obs")
     frame = adata.obs if isinstance(adata.obs, pd.DataFrame) else adata.obs[[name]].to_memory()
-    return frame[name].reset_index(drop=True)
+    values = frame[name].reset_index(drop=True)
+    if isinstance(values.dtype, pd.ArrowDtype):
+        return values.array.__arrow_array__().to_pandas().rename(name)
+    return values
 
 
 def text(label: Any) -> str:
@@ -53,16 +58,29 @@ def texts(labels: Any) -> list[str] | None:
 
 
 def as_labels(values: pd.Series) -> pd.Categorical:
-    """Text categories in the column's own order, with none unused."""
+    """Text categories, with none unused. Plain text takes the order that AnnData gives it on saving."""
     original = pd.Categorical(values)
     used = np.bincount(original.codes + np.intp(1), minlength=len(original.categories) + 1)[1:]
     names = [text(category) if n else "" for category, n in zip(original.categories, used, strict=True)]
     categories = pd.Index([name for name in dict.fromkeys(names) if name not in MISSING_TEXT], dtype=object)
-    return pd.Categorical.from_codes(np.append(categories.get_indexer(pd.Index(names)), -1)[original.codes], categories)
+    found = pd.Categorical.from_codes(
+        np.append(categories.get_indexer(pd.Index(names)), -1)[original.codes], categories
+    )
+    return in_natural_order(found) if is_string_dtype(values.dtype) else found
+
+
+def in_natural_order(values: pd.Categorical) -> pd.Categorical:
+    """With codes that follow from the labels alone, however the column has been saved or reordered."""
+    return values.reorder_categories(natsorted(sorted(values.categories)))
 
 
 def labels(adata: AnnData, name: str, argument: str) -> pd.Categorical:
     return as_labels(column(adata, name, argument))
+
+
+def identifiers(adata: AnnData, name: str, argument: str) -> pd.Categorical:
+    """Labels whose order means nothing, such as patients and sections."""
+    return in_natural_order(labels(adata, name, argument))
 
 
 def fingerprint(*columns: Any) -> str:

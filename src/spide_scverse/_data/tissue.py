@@ -14,9 +14,10 @@ from spide_scverse._cells.geometry import cell_spacing, islands, touching_sectio
 from spide_scverse._data import limits
 from spide_scverse._data.blocks import read_sections
 from spide_scverse._data.checks import coordinates as checks
+from spide_scverse._data.checks.overlap import check_no_overlap
 from spide_scverse._data.coordinates import from_obsm
-from spide_scverse._data.messages import listed, require_known
 from spide_scverse._data.table import fingerprint, labels, text, texts
+from spide_scverse._messages import listed, require_known
 from spide_scverse._threads import largest_first
 
 
@@ -61,29 +62,32 @@ def merge_types(types: list[str], merge: Mapping[Any, Any] | None) -> tuple[list
 
 
 def read_tissue(
-    adata: AnnData, positions: Array, section: pd.Categorical, kept: Array, sigmas: list[float], n_jobs: int
+    adata: AnnData, positions: Array, section: pd.Categorical, cell_type: Array, sigmas: list[float], n_jobs: int
 ) -> Tissue:
     """Check positions (in µm), and split each section into its islands."""
-    code = np.where(kept, section.codes, -1)
+    code = np.where(cell_type >= 0, section.codes, -1)
     sections = {name: rows for name, rows in zip(section.categories, members(code), strict=False) if len(rows)}
     checks.check_positions(positions, sections, min(sigmas))
     xy = positions[:, :2]
-    checks.check_fields_of_view(adata, xy, code)
+    check_no_overlap(adata, xy, code, cell_type)
 
     position = np.full((len(xy), 3), np.nan)
 
-    def survey(rows: Array) -> tuple[float, list[Array]]:
+    def survey(rows: Array) -> tuple[Array, list[Array]]:
         spacing = cell_spacing(xy[rows])
-        pieces = [rows[piece] for piece in members(islands(xy[rows], spacing))]
+        pieces = [rows[piece] for piece in members(islands(xy[rows], spacing[1]))]
         for piece in pieces:
             # Rounding keeps a cell in its tile wherever the origin lies.
             position[piece, :2] = (xy[piece] - bounds(xy[piece])[0]).round(6)
         return spacing, pieces
 
     spacings, split_up = zip(*largest_first(survey, list(sections.values()), n_jobs), strict=True)
-    sizes = [len(rows) for rows in sections.values()]
-    spacing = float(pd.Series(np.repeat(spacings, sizes)).median())
+    quartiles = pd.DataFrame(spacings, list(sections), ["low", "median", "high"])
+    quartiles["n_cells"] = [len(rows) for rows in sections.values()]
+    spacing = float(quartiles["median"].repeat(quartiles["n_cells"]).median())
+    checks.check_same_units(quartiles)
     checks.check_scale(spacing, sigmas)
+    checks.check_not_crowded(quartiles)
 
     for number, piece in enumerate(chain(*split_up)):
         position[piece, 2] = number

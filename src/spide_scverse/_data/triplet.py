@@ -6,11 +6,11 @@ from anndata import AnnData
 from spide_scverse._data import store
 from spide_scverse._data.checks.arguments import one_bandwidth
 from spide_scverse._data.cohort import read_again
-from spide_scverse._data.messages import require_known
 from spide_scverse._data.table import text
 from spide_scverse._fit.cohort import Resources
 from spide_scverse._fit.scheduler import Scheduler, Task
 from spide_scverse._fit.triplet import Triplet
+from spide_scverse._messages import require_known
 from spide_scverse._threads import default_threads
 
 

@@ -5,17 +5,18 @@ import pandas as pd
 from anndata import AnnData
 from pandas.api.types import is_bool_dtype, is_integer_dtype, is_numeric_dtype
 
+from spide_scverse._arrays import Array
 from spide_scverse._data import limits
-from spide_scverse._data.messages import listed, require_known
-from spide_scverse._data.table import as_labels, column, labels
+from spide_scverse._data.table import as_labels, column, identifiers, in_natural_order, labels
 from spide_scverse._fit.cohort import Settings
+from spide_scverse._messages import listed, require_known
 
 MAX_INTEGER_CODES = 12
 
 
 def read_variables(adata: AnnData, settings: Settings) -> tuple[pd.DataFrame, dict[str, str]]:
     """The columns of the design under names of our own, which are safe in a formula, and the user's name for each."""
-    cells = pd.DataFrame({"sample": labels(adata, settings.sample_key, "sample_key")})
+    cells = pd.DataFrame({"sample": identifiers(adata, settings.sample_key, "sample_key")})
     names, n_patients = {"sample": settings.sample_key}, cells["sample"].nunique()
     limits.UNITS.check(n_patients, f"obs[{settings.sample_key!r}]")
     if settings.condition is not None:
@@ -24,7 +25,7 @@ def read_variables(adata: AnnData, settings: Settings) -> tuple[pd.DataFrame, di
     if settings.interaction is not None:
         cells["group"], names["group"] = labels(adata, settings.interaction, "interaction"), settings.interaction
     if settings.within is not None:
-        cells["within"], names["within"] = labels(adata, settings.within, "within"), settings.within
+        cells["within"], names["within"] = identifiers(adata, settings.within, "within"), settings.within
         limits.LEVELS.check(cells["within"].nunique(), f"within={settings.within!r}")
     covariates, covariate_names = read_covariates(adata, settings.covariates, n_patients)
     return cells.assign(**covariates), names | covariate_names
@@ -40,7 +41,7 @@ def _covariate(values: pd.Series, n_patients: int) -> pd.Series:
     """Labels also fit a number with few values, so integers that could be codes are read as labels."""
     if _is_number(values) and not _could_be_codes(values, n_patients):
         return _numbers(values)
-    return pd.Series(as_labels(values))
+    return pd.Series(in_natural_order(as_labels(values)))
 
 
 def _condition(values: pd.Series, reference: str | None, n_patients: int) -> pd.Series:
@@ -67,6 +68,13 @@ def reference_first(values: pd.Series, reference: str | None, argument: str, nam
         return values
     require_known([reference], levels, argument, f"the levels of {name!r} ({listed(levels)})")
     return values.cat.reorder_categories([reference, *(level for level in levels if level != reference)])
+
+
+def read_sizes(adata: AnnData, size_key: str) -> Array:
+    sizes = pd.to_numeric(column(adata, size_key, "size_key"), errors="coerce").to_numpy(float, na_value=np.nan)
+    if np.isnan(sizes).all() or (sizes < 0).any() or np.isinf(sizes).any():
+        raise ValueError(f"obs[{size_key!r}] must hold each cell's size as a number of at least 0, and not its log.")
+    return sizes
 
 
 def is_labels(values: pd.Series) -> bool:

@@ -20,7 +20,7 @@ class Analysis:
     options: Options
 
     def tests(self, fit: Fit) -> list[ContrastTest]:
-        return run_tests(fit, list(range(len(fit.sigmas))), self.options)
+        return run_tests(fit, list(range(len(fit.sigmas))), self.options, self.resources.n_jobs)
 
     def positions(self, fit: Fit) -> Array:
         """Where the gene of each of the fit's rows is now."""

@@ -38,7 +38,7 @@ class Estimates:
     variance: Array
     df: Array
     reference_slope: Array
-    flat: Array  # (genes, contrasts, bandwidths, 3 or 0): the estimate, its variance and its df
+    flat: Array  # (genes, contrasts, bandwidths, 4 or 0): the estimate, its two variances and its df
 
 
 def estimate_leak_rates(context: Context, genes: Genes) -> Array:
@@ -47,9 +47,12 @@ def estimate_leak_rates(context: Context, genes: Genes) -> Array:
     if genes.counts.shape[1] == 0:
         return rate
     design = _design(context, middle(context.cells.niches), context.cells.stratum)
-    block = Block.of(design, genes.counts)
+    parts = [genes[part] for part in chunks(genes.counts.shape[1], context.block_size)]
     leak = _leak(context, design, genes.profile, rate)
-    return leak_rates(block, leak, Histogram.of(genes.counts)).cpu().numpy()
+    blocks = [
+        Block.of(design, some.counts, replace(leak, profile=leak.rate.new_tensor(some.profile))) for some in parts
+    ]
+    return leak_rates(blocks, [Histogram.of(some.counts) for some in parts]).cpu().numpy()
 
 
 def fit_cells(context: Context, genes: Genes, shared: Shared, reduce: Callable[[CellFit], Result]) -> list[Result]:
@@ -62,9 +65,12 @@ def fit_cells(context: Context, genes: Genes, shared: Shared, reduce: Callable[[
     n_niches = len(cells.niches[0].sd)
 
     def solved(part: slice) -> tuple[list[Block], list[Solution]]:
-        counts = genes[part].counts
+        some, measured = genes[part], None
+        counts = some.counts
+        if not is_tiled and not some.measured.all():
+            counts, measured = counts * some.measured[cells.unit], torch.tensor(some.measured, device=context.device)
         block = Block.of(designs[0], counts, leak and replace(leak, profile=leak.profile[..., part]))
-        blocks = [replace(block, design=design) for design in designs]
+        blocks = [replace(block, design=design, measured=measured) for design in designs]
         if settings.is_linear:
             return blocks, []
         return blocks, solve_bandwidths(
@@ -134,8 +140,8 @@ def _leak(context: Context, design: Design, profile: Array, rate: Array) -> Leak
 def _estimates(context: Context, fit: CellFit, n_niches: int) -> Estimates:
     weighted = fit.weighted()
     found = join(contrasts(context, fit, weighted), torch.stack, 1)
-    slopes = [values[..., -n_niches:] for values in (found.estimate, found.model_variance, found.variance, found.df)]
-    flat = torch.cat([values[..., :-n_niches] for values in (found.estimate, found.variance, found.df)], -1)
+    columns = found.estimate, found.model_variance, found.variance, found.df
+    slopes, flat = [v[..., -n_niches:] for v in columns], torch.cat([v[..., :-n_niches] for v in columns], -1)
     reference = torch.full_like(slopes[0][:, 1:], torch.nan)
     for number, contrast in enumerate(context.study.contrasts):
         if contrast.is_arm_difference:

@@ -20,7 +20,7 @@ def centred(fit: Fit, n_jobs: int) -> Fit:
     def centres(rows: Array) -> Array:
         """Of the contrasts, then of their reference arms."""
         estimate = np.hstack([genes.estimate[rows], genes.reference_slope[rows]])
-        return typical(estimate, np.hstack([variance[rows], variance[rows, 1:] / 2]))
+        return typical(estimate, np.hstack([variance[rows], variance[rows, 1:] / 2]), fit.centring)
 
     background = members(np.where(genes.background, genes.index, -1), len(fit.index_names))
     centre, reference_centre = np.split(np.stack(largest_first(centres, background, n_jobs)), [len(trend)], 1)

@@ -32,6 +32,7 @@ class Settings:
     niche: list[str] | None = None
     genes: list[str] | None = None
     layer: str | None = None
+    size_key: str | None = None
     method: Method = "moderated"
     random: Random = "intercept"
     df_method: DfMethod = "satterthwaite"
@@ -78,13 +79,15 @@ class Cohort:
     counts: Counts
     is_normalised: bool  # the values are not counts
     genes: list[str]
-    is_gene: Array  # (genes,): False for control probes
+    is_gene: Array  # (genes,): False for control probes and other features
+    size: Array | None  # (cells,): the counts over the whole panel, where the user gave them
     types: list[str]
     niches: list[str]
     niche_of_type: Array  # (types,)
     densities: list[Array]  # per bandwidth (cells, niches), before log1p
     xy: Array  # (cells, 2), in µm from the section's corner
     section: Array  # (cells,): a connected piece of tissue
+    section_names: Array  # (sections,)
     cell_type: Array  # (cells,)
     unit: Array  # (cells,)
     stratum: Array  # (cells,): the intercept, ascending with the unit; none for cells that cannot be index cells

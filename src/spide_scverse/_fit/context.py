@@ -35,12 +35,13 @@ class Genes:
 
     counts: Array  # (index cells, genes)
     profile: Array  # (units, types, genes)
+    measured: Array  # (units, genes)
 
     def __getitem__(self, genes: Array | slice) -> "Genes":
         positions = np.arange(self.counts.shape[1])[genes]
         if len(positions) == self.counts.shape[1]:
             return self
-        return Genes(self.counts.take(positions, 1), self.profile[..., genes])
+        return Genes(self.counts.take(positions, 1), self.profile[..., genes], self.measured[:, genes])
 
 
 @dataclass(frozen=True)

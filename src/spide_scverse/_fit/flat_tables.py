@@ -24,7 +24,7 @@ def celltype_table(fit: Fit, options: Options) -> pd.DataFrame:
     genes, tested = fit.genes, tested_index_types(fit, options)[fit.genes.index]
     names = ["gene", "index", "reported", "background", "mean_count", "detected"]
     rows = pd.DataFrame({name: getattr(genes, name) for name in names})[tested]
-    rows["n_samples"] = fit.patients(fit.index.n_cells > 0)[rows["index"]]
+    rows["n_samples"] = fit.measured_patients(np.ones(len(fit.units), bool))[tested].astype(int)
     table = _table(fit, fit.celltype, rows, ["n_samples", "detected", "mean_count", "index"])
     table.insert(1, "index_type", labelled(table.pop("index").to_numpy(), fit.index_names))
     return table
@@ -55,7 +55,7 @@ def _table(fit: Fit, responses: Responses, rows: pd.DataFrame, shown: list[str])
 def _tested(fit: Fit, found: Responses, rows: pd.DataFrame, scale: float) -> dict[str, Any]:
     index, background = rows["index"].to_numpy(int), rows["background"].to_numpy()
     variance = np.maximum(found.variance, 1e-6 * found.model_variance)
-    unseen = centre_variance(np.maximum(found.model_variance, variance), index, background)
+    unseen = centre_variance(np.maximum(found.model_variance, variance), index, background, fit.centring)
     triplets = Triplets(
         model_variance=found.model_variance + unseen,
         sandwich_variance=variance + unseen,

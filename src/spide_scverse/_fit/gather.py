@@ -44,7 +44,7 @@ class IndexResult:
         fit = _index_fit(cohort, index.cells, shared)
         if method != "mixed":
             fit.variances[:, 0] = levels.variance
-        flat = IndexResponses.of(cohort.study, index.cells, index.fitted, levels, method)
+        flat = IndexResponses.of(cohort.study, index.cells, index.fitted, levels)
         return cls(shared, fit, flat, [genes], [estimates])
 
 
@@ -54,6 +54,7 @@ def assemble(cohort: Cohort, plan: Plan, settings: Settings, results: list[Index
     return Fit(
         method=settings.method,
         gene_names=cohort.genes,
+        is_gene=cohort.is_gene,
         type_names=cohort.types,
         niche_names=cohort.niches,
         sigmas=np.array(settings.sigmas),
@@ -63,11 +64,14 @@ def assemble(cohort: Cohort, plan: Plan, settings: Settings, results: list[Index
         arms=_arms(cohort.study),
         type_cells=plan.type_cells,
         gene_totals=abs(plan.totals).sum(1),
+        type_totals=plan.type_totals,
+        measured=plan.measured,
         niche_of_type=cohort.niche_of_type,
         genes=join(gene_fits),
         index=join([result.fit for result in results], np.stack),
         celltype=celltype_responses(flat),
         overall=overall_responses(flat, len(cohort.genes)),
+        centring=plan.centring,
         centre=np.empty(0),
         reference_centre=np.empty(0),
         marker_trend=np.empty(0),
@@ -79,7 +83,7 @@ def _index_type(plan: Plan, settings: Settings, number: int, result: IndexResult
     index, order = plan.index[number], np.argsort(np.concatenate(result.genes))
     estimates = {name: values[order] for name, values in vars(join(result.estimates)).items()}
     mixed = estimates.pop("flat")[:, 1:, middle(settings.sigmas)]
-    flat = result.flat.finished(index.background, settings.method, mixed)
+    flat = result.flat.finished(index.background, plan.centring, settings.method, mixed)
     return _gene_fits(number, index, index.fitted, estimates), flat
 
 
@@ -102,7 +106,7 @@ def _gene_fits(number: int, index: IndexPlan, genes: Array, estimates: dict[str,
         reported=np.isin(genes, index.reported),
         background=np.isin(genes, index.background),
         mean_count=index.mean_count[genes].astype(np.float32),
-        detected=(index.detected[genes] / len(index.cells.rows)).astype(np.float32),
+        detected=index.detected[genes].astype(np.float32),
         **estimates,
     )
 

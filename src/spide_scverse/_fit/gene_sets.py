@@ -15,8 +15,9 @@ from spide_scverse._fit.blocks import patient_errors
 from spide_scverse._fit.context import Shared
 from spide_scverse._fit.flat import IndexResponses
 from spide_scverse._fit.leak_flags import leaked_slopes
+from spide_scverse._fit.left_out import left_out
 from spide_scverse._fit.levels import Levels
-from spide_scverse._fit.record import Fit, Status
+from spide_scverse._fit.record import Exclusion, Fit, Status
 from spide_scverse._fit.scheduler import Scheduler
 from spide_scverse._fit.tables import ALPHA, by_pvalue
 from spide_scverse._fit.testing import tested_index_types
@@ -37,8 +38,8 @@ class GeneSets:
     min_genes: int
 
 
-def gene_set_table(analysis: Analysis, fit: Fit, sets: GeneSets, tests: list[str]) -> pd.DataFrame:
-    """A row per test, contrast, set, index type and niche."""
+def gene_set_table(analysis: Analysis, fit: Fit, sets: GeneSets, tests: list[str]) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """A row per test, contrast, set, index type and niche; and the table of those that have none."""
     index_types = np.flatnonzero(tested_index_types(fit, analysis.options)).tolist()
     parts = list(
         _niche_tests(analysis, fit, sets, index_types, np.flatnonzero(fit.contrasts["test"].isin(tests)).tolist())
@@ -72,7 +73,42 @@ def gene_set_table(analysis: Analysis, fit: Fit, sets: GeneSets, tests: list[str
         qvalue=table.groupby(["test", "contrast"])["pvalue"].transform(lambda p: benjamini_hochberg(p.to_numpy())),
         n_genes=table["n_genes"].astype(int),
     )
-    return by_pvalue([shown])
+    return by_pvalue([shown]), _untested(fit, sets, tests, index_types, table)
+
+
+def _untested(fit: Fit, sets: GeneSets, tests: list[str], index_types: list[int], table: pd.DataFrame) -> pd.DataFrame:
+    """Each set at the widest scope that it is missing from: everywhere, an index type, or a niche and a contrast."""
+    needs = f"it needs min_genes={sets.min_genes} that are tested, and as many outside it"
+    n_genes, names = sets.members.sum(1).astype(int), np.array(sets.names, object)
+    somewhere = np.isin(np.arange(len(names)), table["gene_set"])
+    nowhere = [
+        Exclusion("gene set", f"{n_genes[number]} of its genes are on the panel; {needs}", names[number])
+        for number in np.flatnonzero(~somewhere & (n_genes < sets.min_genes))
+    ]
+    found = np.zeros((len(fit.index_names), len(fit.contrasts), len(fit.niche_names) + 1, len(names)), bool)
+    found[*(table[name].to_numpy() for name in ("index_type", "contrast", "niche_type", "gene_set"))] = True
+    wanted = np.zeros(found.shape[1:3], bool)
+    wanted[:, :-1] = fit.contrasts["test"].isin(tests).to_numpy()[:, None] & fit.niche_reported
+    wanted[1:, -1] = "celltype" in tests
+    parts = []
+    for index in index_types:
+        n_fitted = sets.members[:, fit.genes.gene[fit.genes.index == index]].sum(1)
+        too_few = (n_fitted < sets.min_genes) & (n_genes >= sets.min_genes)
+        other_niches = np.arange(wanted.shape[1]) != fit.index.own_niche[index]
+        missing = ~found[index] & (wanted & other_niches)[..., None] & (n_fitted >= sets.min_genes)
+        contrast, niche, number = np.nonzero(missing)
+        rows = {
+            "name": labelled(number, sets.names),
+            "niche_type": labelled(np.where(niche == len(fit.niche_names), -1, niche), fit.niche_names),
+            "contrast": fit.contrasts["contrast"].array[contrast],
+        }
+        reason = f"without the niche's markers and the genes that leakage could move, {needs}"
+        both = pd.DataFrame({"name": names[too_few], "reason": f"too few of its genes are detected; {needs}"})
+        parts += [
+            part.assign(kind="gene set", index_type=fit.index_names[index])
+            for part in (both, pd.DataFrame(rows).assign(reason=reason))
+        ]
+    return left_out(nowhere, *parts)
 
 
 def _niche_tests(
@@ -118,7 +154,7 @@ def _celltype_tests(analysis: Analysis, fit: Fit, sets: GeneSets, index_types: l
         own, of_type = np.flatnonzero(fit.genes.index == index), plan.index[index]
         genes = positions[own]
         levels = Levels.of(cohort, plan, of_type, fit.index.leak_rate[index, of_type.cells.units], genes)
-        errors = IndexResponses.of(cohort.study, of_type.cells, genes, levels, analysis.settings.method).errors
+        errors = IndexResponses.of(cohort.study, of_type.cells, genes, levels).errors
         errors = errors / sd[own, :, None]
         for number in range(z.shape[1]):
             at = own, slice(number, number + 1)

@@ -37,7 +37,7 @@ def leaked_slopes(
     fit: Fit, contrast: int, row: Array, bandwidth: Array, niche: Array, direction: Array
 ) -> tuple[Array, Array]:
     """The likeliest source of leakage in some `direction` (-1 for none), and the slope that all sources could give."""
-    index, gene, share = fit.genes.index[row], fit.genes.gene[row], shares(fit.gene_totals).T.copy()
+    index, gene, share = fit.genes.index[row], fit.genes.gene[row], fit.gene_shares.T.copy()
     source, explained = np.zeros(len(row), int), np.zeros(len(row))
     for k, own_rows in enumerate(members(index)):
         rate = fit.index.leak_rate[k] @ fit.index.n_cells[k] / fit.index.n_cells[k].sum()

@@ -34,14 +34,14 @@ class Levels:
         cells = index.cells
         totals = plan.totals[cells.cell_type, cells.units]
         n_cells = plan.totalled_cells[cells.cell_type, cells.units, None]
+        measured = plan.measured[cells.units]
+        depth = index.unit_depth[:, None] * measured
         if cohort.is_normalised:
-            level, precision, leaked = totals / n_cells, np.broadcast_to(n_cells, totals.shape), np.zeros_like(totals)
+            level, precision, leaked = totals / n_cells, n_cells * measured, np.zeros_like(totals)
         else:
             reach = group_means(cells.unit, cells.reach) * n_cells
             exposure = np.einsum("ut,utg->ug", reach, plan.profile[cells.units])
-            level, precision, leaked = _from_counts(
-                totals, cohort.is_gene / (index.mean_count + 1), exposure, leak_rate
-            )
+            level, precision, leaked = _from_counts(totals * measured, depth, exposure * measured, leak_rate)
 
         def evidence(values: Array, some: Array) -> tuple[torch.Tensor, torch.Tensor]:
             information = torch.tensor(precision[:, some].T, dtype=torch.float64)[..., None]
@@ -52,10 +52,11 @@ class Levels:
         return cls(weigh(*evidence(level, genes), variance), weigh(*evidence(leaked, genes), variance), variance.item())
 
 
-def _from_counts(totals: Array, gene_weights: Array, exposure: Array, rate: Array) -> tuple[Array, Array, Array]:
+def _from_counts(totals: Array, depth: Array, exposure: Array, rate: Array) -> tuple[Array, Array, Array]:
     """Log counts over what the gene's mean would give, so that units with few cells are not biased against others."""
-    depth, leaked = (totals @ gene_weights)[:, None], rate[:, None] * exposure
-    own = depth * np.maximum((totals - leaked).sum(0), totals.sum(0) / 4 + 1e-3) / depth.sum()
+    leaked = rate[:, None] * exposure
+    own = depth * np.maximum((totals - leaked).sum(0), totals.sum(0) / 4 + 1e-3) / depth.sum(0).clip(1e-9)
+    own = own.clip(1e-30)
     expected = own + leaked
     level = np.log((totals + PSEUDO_COUNT) / (expected + PSEUDO_COUNT)) - np.interp(expected, *_bias_of_log())
     plausible = np.maximum(rate, MIN_PLAUSIBLE_RATE)[:, None]

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from tqdm import trange
 
-from spide_scverse._arrays import Array, members, permute_within
-from spide_scverse._cells.shuffles import shift_on_torus
+from spide_scverse._arrays import Array, members
+from spide_scverse._cells.shuffles import shift_on_torus, shuffle_within
 from spide_scverse._fit.analysis import Analysis
 from spide_scverse._fit.fitting import run
 from spide_scverse._fit.record import Fit
@@ -38,7 +38,7 @@ def niche_null(analysis: Analysis, null: str, n: int, rng: np.random.Generator) 
         if null == "block":
             donor = shift_on_torus(rng, cohort.xy, cohort.section)
         else:
-            donor = permute_within(rng, cohort.section * len(cohort.types) + cohort.cell_type)
+            donor = shuffle_within(rng, cohort.xy, cohort.section * len(cohort.types) + cohort.cell_type)
         index = [replace(one, cells=one.cells.with_niches_of(cohort, donor)) for one in plan.index]
         fit = run(cohort, replace(plan, index=index), analysis.settings, replace(analysis.resources, progress=False))
         yield {test.contrast: _outcome(fit, test) for test in analysis.tests(fit)}

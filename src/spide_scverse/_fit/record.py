@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from spide_scverse._arrays import Array, membership, shares
+from spide_scverse._arrays import Array, membership
 from spide_scverse._stats.markers import exposure
 
 MIN_DF = {"moderated": 2, "sandwich": 2, "two_stage": 1, "mixed": 1}
@@ -96,6 +96,7 @@ class Responses:
 class Fit:
     method: str
     gene_names: list[str]
+    is_gene: Array  # (genes,): False for control probes and other features
     type_names: list[str]
     niche_names: list[str]
     sigmas: Array  # (bandwidths,)
@@ -105,11 +106,14 @@ class Fit:
     arms: Array  # (contrasts, 2, units): the units in the reference arm and in the other
     type_cells: Array  # (types, units): cells with counts, fitted or not
     gene_totals: Array  # (types, genes)
+    type_totals: Array  # (types,): over the whole panel, of which the genes may be a part
+    measured: Array  # (units, genes): whether all of a unit's sections have the gene on their panel
     niche_of_type: Array  # (types,)
     genes: GeneFits
     index: IndexFits
     celltype: Responses  # a row per row of `genes`
     overall: Responses  # a row per gene
+    centring: Array  # the numbers of genes between which centring fades in
     centre: Array  # (index, contrasts, bandwidths, niches): the typical gene's estimate
     reference_centre: Array  # (index, contrasts - 1, bandwidths, niches)
     marker_trend: Array  # (contrasts, bandwidths): the slope per log1p niche that leakage leaves in a pure marker
@@ -121,14 +125,30 @@ class Fit:
 
     def patients(self, units: Array) -> Array:
         """How many patients each row of a mask (rows, units) holds."""
-        sample = self.units["sample"].cat.codes.to_numpy()
-        return np.array([len(set(sample[row])) for row in units], int)
+        return (membership(self.units["sample"].cat.codes.to_numpy()) @ units.T > 0).sum(0)
 
     @cached_property
     def marker_ratio(self) -> Array:
         """The gene's share of counts in the niche type over that in the index type (rows, niches)."""
-        in_niche = shares(membership(self.niche_of_type) @ self.gene_totals)[:, self.genes.gene]
-        return (in_niche / shares(self.gene_totals)[self.index.cell_type[self.genes.index], self.genes.gene]).T
+        merged = membership(self.niche_of_type)
+        in_niche = (merged @ self.gene_totals)[:, self.genes.gene] / (merged @ self.type_totals).clip(1e-9)[:, None]
+        return (in_niche / self.gene_shares[self.index.cell_type[self.genes.index], self.genes.gene]).T
+
+    @property
+    def gene_shares(self) -> Array:
+        """Each gene's share of each type's counts (types, genes)."""
+        return self.gene_totals / self.type_totals.clip(1e-9)[:, None]
+
+    def asked(self, chosen: list[str] | None) -> Array:
+        """A mask of the genes that `genes=` named, or of all."""
+        return self.is_gene if chosen is None else np.isin(np.array(self.gene_names, object), chosen)
+
+    def measured_patients(self, units: Array) -> Array:
+        """For each row, how many fitted patients among some units (a mask) have the gene on their panel."""
+        fitted, genes = (self.index.n_cells > 0) & units, self.genes
+        n_patients, partial = self.patients(fitted)[genes.index], np.logical_not(self.measured.all(0))[genes.gene]
+        n_patients[partial] = self.patients(fitted[genes.index[partial]] & self.measured.T[genes.gene[partial]])
+        return n_patients.astype(np.int32)
 
     def marker_loading(self, bandwidth: int) -> Array:
         """The slopes (rows, niches) that a marker trend of 1 gives."""

@@ -1,7 +1,7 @@
 """Run the comparisons of regions over blocks of genes, and make their table."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -10,13 +10,16 @@ from tqdm import tqdm
 from spide_scverse._arrays import Array, labelled
 from spide_scverse._cells.survey import Counts, group_totals
 from spide_scverse._fit.cohort import RegionMethod, Resources
+from spide_scverse._fit.plan import PILOT_GENES, drawn_by_name
 from spide_scverse._fit.record import Exclusion
-from spide_scverse._fit.regions import Comparison, gene_blocks, region_test
+from spide_scverse._fit.regions import Comparison, gene_blocks, region_test, typical_change
 from spide_scverse._fit.scheduler import BAR_FORMAT, BYTES_PER_READ, reads
 from spide_scverse._fit.tables import ALPHA
 from spide_scverse._fit.workers import threads
 from spide_scverse._stats.combining import signed_statistic, student_errors, student_pvalue
 from spide_scverse._stats.fdr import benjamini_hochberg
+
+PILOT_ELEMENTS = 2**26
 
 
 @dataclass(frozen=True)
@@ -24,11 +27,12 @@ class RegionRun:
     counts: Counts
     genes: list[str]
     asked: Array  # (genes,) mask
+    panel: Array  # (genes,) mask of those that set the typical gene's change; none, to take the sizes as they are
     method: RegionMethod
     in_blocks: bool  # the clusters are spatial blocks, not patients
     min_counts: int
     resources: Resources
-    rng: np.random.Generator
+    seed: int
 
     def compare(self, comparison: Comparison, name: str) -> tuple[pd.DataFrame, list[Exclusion]]:
         """The tested genes, and the others."""
@@ -45,9 +49,17 @@ class RegionRun:
         if len(genes) == 0:
             raise ValueError(f"No gene has min_counts={self.min_counts} counts in the cells of {name!r}. Lower it.")
         fitted = comparison.pooled(pool) if is_pooled else comparison
+        panel = np.flatnonzero(self.panel & (gene_totals >= self.min_counts))
+        if len(panel):
+            pilot = drawn_by_name(self.genes, panel, max(min(PILOT_GENES, PILOT_ELEMENTS // len(fitted.rows)), 32))
+            counts = totals[:, pilot] if is_pooled else self.counts.read([(fitted.rows, pilot)])[0]
+            change = typical_change(fitted, counts)
+            fitted = replace(fitted, size=fitted.size * np.exp(change * fitted.columns[:, -1]))
         blocks = [genes[part] for part in gene_blocks(fitted, self.method, len(genes))]
         batches = [[totals[:, block] for block in blocks]] if is_pooled else self._read(fitted, blocks)
-        test = region_test(self.rng, fitted, self.method, self.in_blocks)
+        rng = np.random.default_rng(self.seed)
+        shortfall = comparison.shortfall(rng) if self.in_blocks and self.method == "score" else 1
+        test = region_test(rng, fitted, self.method, shortfall)
         with threads(self.resources) as workers:
             parts = (part for batch in batches for part in workers.map(test, batch))
             bar = tqdm(

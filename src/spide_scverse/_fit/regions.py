@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from spide_scverse._arrays import Array, chunks, group_codes, group_means, members, per_group
+from spide_scverse._arrays import Array, bounds, chunks, group_codes, group_means, members, per_group
 from spide_scverse._cells.block import Block
 from spide_scverse._cells.clusters import spatial_clusters
 from spide_scverse._cells.dispersion import Histogram
@@ -19,6 +19,7 @@ from spide_scverse._cells.solver import Solution, solve
 from spide_scverse._cells.spatial_glmm import Field, fit_field
 from spide_scverse._fit.cohort import RegionMethod
 from spide_scverse._stats.across import Contrasts, across_patients
+from spide_scverse._stats.centring import typical
 from spide_scverse._stats.least_squares import UnitDesign, Weighted
 
 CPU = torch.device("cpu")
@@ -32,8 +33,14 @@ BLOCK_ELEMENTS = 2**19
 # The sandwich of a side with no counts is zero, however few counts were expected there.
 MIN_SHARE_OF_MODEL_VARIANCE = 0.25
 NO_COUNTS_VARIANCE = 4
-# Blocks share borders, so their sandwich is too small. This centres the score test's size on 5% over measured fields.
-ACROSS_BORDERS = 1.15
+# The reach of the field that the score test allows for, as a share of the section's width: the upper quartile of those
+# fitted to real tissue.
+FAR_FIELD = 0.25
+# The share of the variance of independent cells that is not put down to a field. A false call comes from a sandwich
+# that is small by chance, so taking off all of it would miss weak fields.
+SURELY_NOT_FIELD = 0.5
+FAR_FIELD_WAVES = 1024
+FAR_FIELD_CELLS = 500
 
 
 @dataclass(frozen=True)
@@ -69,9 +76,37 @@ class Comparison:
 
     def df(self) -> float:
         """Those of the sandwich, were all cells alike; NaN where the region's effect cannot be told from the others."""
-        columns = np.column_stack([np.ones(len(self.rows)), self.columns])
-        information = torch.tensor(np.stack([columns[rows].T @ columns[rows] for rows in members(self.part)]))[None]
+        information = self._information()
         return _across_clusters(self, information, torch.zeros_like(information[..., 0])).df.item()
+
+    def shortfall(self, rng: np.random.Generator) -> float:
+        """The estimate's variance over its sandwich, under a field that reaches across the clusters' borders.
+
+        The field is a sum of waves, whose frequencies give it an exponential covariance.
+        """
+        quantile = (np.arange(FAR_FIELD_WAVES) + 0.5) / FAR_FIELD_WAVES
+        frequency = np.sqrt(1 / quantile**2 - 1) * np.exp(2j * np.pi * rng.random(FAR_FIELD_WAVES)) / FAR_FIELD
+        position = np.empty_like(self.xy)
+        for rows in members(self.section):
+            low, high = bounds(self.xy[rows])
+            position[rows] = (self.xy[rows] - low) / max((high - low).mean(), 1e-9)
+        phase = rng.uniform(0, 2 * np.pi, (self.section.max() + 1, FAR_FIELD_WAVES))
+        columns, scores = np.column_stack([np.ones(len(self.rows)), self.columns]), []
+        for rows in members(self.part):
+            some = rows[np.lexsort(position[rows].T)][:: len(rows) // FAR_FIELD_CELLS + 1]
+            angles = position[some] @ frequency.view(float).reshape(-1, 2).T + phase[self.section[rows[0]]]
+            waves = torch.from_numpy(angles).cos_().numpy()
+            # Sampling adds noise only to how the waves vary around their mean.
+            scores.append(np.outer(waves.mean(0), columns[rows].sum(0)))
+            scores[-1] += (waves - waves.mean(0)).T @ columns[some] * (len(rows) / len(some))
+        information = self._information().expand(FAR_FIELD_WAVES, -1, -1, -1)
+        found = _across_clusters(self, information, torch.from_numpy(np.stack(scores, 1)))
+        return max(float(found.estimate.square().sum() / found.variance.sum()), 1)
+
+    def _information(self) -> torch.Tensor:
+        """Of each part (1, parts, columns, columns), were all cells alike."""
+        columns = np.column_stack([np.ones(len(self.rows)), self.columns])
+        return torch.tensor(np.stack([columns[rows].T @ columns[rows] for rows in members(self.part)]))[None]
 
 
 Test = Callable[[Array], pd.DataFrame]
@@ -85,10 +120,10 @@ def gene_blocks(comparison: Comparison, method: RegionMethod, n_genes: int) -> l
     return chunks(n_genes, max(BLOCK_ELEMENTS // per_gene, 1 if method == "glmm" else 32))
 
 
-def region_test(rng: np.random.Generator, comparison: Comparison, method: RegionMethod, in_blocks: bool) -> Test:
+def region_test(rng: np.random.Generator, comparison: Comparison, method: RegionMethod, shortfall: float) -> Test:
     """A function from counts (cells, genes) to `estimate`, `variance`, `df` and the test's `t`, NaN where it fails."""
     if method == "score":
-        return partial(_score, comparison, ACROSS_BORDERS if in_blocks else 1)
+        return partial(_score, comparison, shortfall)
     if method == "wald":
         return partial(_wald, comparison)
     side = group_codes(comparison.section, (comparison.columns[:, -1] > 0).astype(int))
@@ -99,6 +134,12 @@ def region_test(rng: np.random.Generator, comparison: Comparison, method: Region
     return partial(_glmm, Field.of(columns, offset, comparison.xy, comparison.section, knot))
 
 
+def typical_change(comparison: Comparison, counts: Array) -> float:
+    """The mode of these genes' estimates. A few bright genes that differ move the sizes, and so all the others."""
+    table = _estimates(*_fit(comparison, counts, Histogram.of(counts)))
+    return float(typical(table["estimate"].to_numpy(), table["variance"].to_numpy().clip(1e-8)))
+
+
 def _wald(comparison: Comparison, counts: Array) -> pd.DataFrame:
     """As GEE software has it: the plain sandwich, against the normal distribution."""
     solution, found = _fit(comparison, counts, Histogram.of(counts), bias_reduced=False)
@@ -106,13 +147,17 @@ def _wald(comparison: Comparison, counts: Array) -> pd.DataFrame:
     return table.assign(t=table["estimate"] / np.sqrt(table["variance"]))
 
 
-def _score(comparison: Comparison, allowance: float, counts: Array) -> pd.DataFrame:
+def _score(comparison: Comparison, shortfall: float, counts: Array) -> pd.DataFrame:
     """The test is one step from the fit without the region; the estimate and its interval are from the fit with it."""
     histogram = Histogram.of(counts)
-    table = _estimates(*_fit(comparison, counts, histogram))
-    null, found = _fit(comparison, counts, histogram, with_region=False)
-    table["variance"] *= allowance
-    t = found.estimate / (allowance * found.variance).maximum(MIN_SHARE_OF_MODEL_VARIANCE * found.model_variance).sqrt()
+
+    def fit(with_region: bool) -> tuple[Solution, Contrasts]:
+        solution, found = _fit(comparison, counts, histogram, with_region)
+        from_field = (found.variance - SURELY_NOT_FIELD * found.model_variance).clamp_min(0)
+        return solution, replace(found, variance=found.variance + (shortfall - 1) * from_field)
+
+    table, (null, found) = _estimates(*fit(with_region=True)), fit(with_region=False)
+    t = found.estimate / found.variance.maximum(MIN_SHARE_OF_MODEL_VARIANCE * found.model_variance).sqrt()
     return table.assign(df=found.df[:, 0].numpy(), t=torch.where(null.converged, t[:, 0], torch.nan).numpy())
 
 

@@ -70,14 +70,19 @@ class Scheduler:
     def _selections(self, batch: list[Task[Result]]) -> list[tuple[Array, Array]]:
         return [(self.plan.index[task.index].cells.rows, task.genes) for task in batch]
 
-    def _profile(self, task: Task[Any]) -> Array:
-        return self.plan.profile[..., task.genes][self.plan.index[task.index].cells.units]
+    def _about(self, task: Task[Any]) -> tuple[Array, Array]:
+        """The fields of `Genes` beside the counts."""
+        units = self.plan.index[task.index].cells.units
+        return self.plan.profile[..., task.genes][units], self.plan.measured[:, task.genes][units]
+
+    def _totals(self, batch: list[Task[Result]]) -> list[Array]:
+        return [self.plan.index[task.index].totals[task.genes] for task in batch]
 
     def _on_threads(
         self, then: Callable[[int, Result], Made], batches: list[list[Task[Result]]], bar: tqdm
     ) -> Iterator[Made]:
         def job(task: Task[Result], piece: Array) -> Made:
-            return then(task.index, _work(task.work, self.contexts[task.index], piece, self._profile(task)))
+            return then(task.index, _work(task.work, self.contexts[task.index], piece, self._about(task)))
 
         with threads(self.resources) as workers:
             for batch in batches:
@@ -95,12 +100,15 @@ class Scheduler:
             return delayed(value, name=f"input-{uuid4()}", traverse=False)
 
         def job(task: Task[Result], piece: Any) -> Any:
-            return delayed(_work)(held(task.work), contexts[task.index], piece, held(self._profile(task)))
+            return delayed(_work)(held(task.work), contexts[task.index], piece, held(self._about(task)))
 
         counts, contexts = self.cohort.counts, [held(context) for context in self.contexts]
         if counts.is_lazy:
             source = held(counts)
-            read = [delayed(_read, nout=len(batch))(source, held(self._selections(batch))) for batch in batches]
+            read = [
+                delayed(_read, nout=len(batch))(source, held(self._selections(batch)), held(self._totals(batch)))
+                for batch in batches
+            ]
             rounds: Iterable[Iterable[Any]] = [map(job, chain(*batches), chain(*read))]
         else:
             # Counts that are read here go a batch at a time, so that they are never all in memory.
@@ -127,9 +135,18 @@ def _context(cohort: Cohort, index: IndexPlan, settings: Settings, resources: Re
     return Context(cells, cohort.study, settings, device, size, cohort.is_normalised)
 
 
-def _read(counts: Counts, selections: list[tuple[Array, Array]]) -> list[Array]:
-    return counts.read(selections)
+def _read(counts: Counts, selections: list[tuple[Array, Array]], totals: list[Array]) -> list[Array]:
+    """On a worker. Zarr reads a store that is not there as zeros."""
+    blocks = counts.read(selections)
+    if not all(np.allclose(abs(block).sum(0, float), total, 1e-5) for block, total in zip(blocks, totals, strict=True)):
+        raise ValueError(
+            "A Dask worker read other counts than this process did, so it does not see the same store. Open the store "
+            "by an absolute path on a file system that all the workers share, or load the counts into memory."
+        )
+    return blocks
 
 
-def _work(work: Callable[[Context, Genes], Result], context: Context, counts: Array, profile: Array) -> Result:
-    return shrinking_blocks(work, context, Genes(counts, profile))
+def _work(
+    work: Callable[[Context, Genes], Result], context: Context, counts: Array, about: tuple[Array, Array]
+) -> Result:
+    return shrinking_blocks(work, context, Genes(counts, *about))

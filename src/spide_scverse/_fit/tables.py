@@ -61,6 +61,8 @@ def _triplets(fit: Fit, test: ContrastTest) -> pd.DataFrame:
 
     pair = index, contrast, bandwidth, niche
     scale, sd = fit.contrasts["scale"].iloc[contrast], fit.index.niche_sd[index, bandwidth, niche]
+    reference_arm, other_arm = fit.arms[contrast]
+    compared = reference_arm | other_arm | ~other_arm.any()
     per_sd, pvalue = centred / scale, test.triplets.pvalue[row, niche]
     columns = {
         "gene": labelled(genes.gene[row], fit.gene_names),
@@ -80,7 +82,7 @@ def _triplets(fit: Fit, test: ContrastTest) -> pd.DataFrame:
         "qvalue": test.triplets.qvalue[row, niche],
         "weight": test.weight[row, niche],
         "n_bandwidths": (agrees & (pvalues < ALPHA)).sum(-1),
-        "n_samples": fit.index.n_samples[pair],
+        "n_samples": np.minimum(fit.index.n_samples[pair], fit.measured_patients(compared)[row]),
         "detected": genes.detected[row],
         "mean_count": genes.mean_count[row],
     }
@@ -90,8 +92,8 @@ def _triplets(fit: Fit, test: ContrastTest) -> pd.DataFrame:
         columns |= {
             "slope_reference": reference,
             "slope_other": reference + per_sd / sd,
-            "n_reference": fit.index.n_reference[pair],
-            "n_other": fit.index.n_other[pair],
+            "n_reference": np.minimum(fit.index.n_reference[pair], fit.measured_patients(reference_arm)[row]),
+            "n_other": np.minimum(fit.index.n_other[pair], fit.measured_patients(other_arm)[row]),
             "niche_shift": fit.index.niche_shift[pair],
         }
     return pd.DataFrame(columns | leak_columns(fit, contrast, row, bandwidth, niche, centred), copy=False)

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from spide_scverse._arrays import Array, members
-from spide_scverse._fit.cohort import Options
+from spide_scverse._fit.cohort import Options, Resources
 from spide_scverse._fit.record import Fit, Status
 from spide_scverse._fit.workers import threads
 from spide_scverse._stats.centring import centre_variance
@@ -55,10 +55,10 @@ class ContrastTest:
     by_gene: Family  # (genes,)
 
 
-def run_tests(fit: Fit, bandwidths: list[int], options: Options) -> list[ContrastTest]:
+def run_tests(fit: Fit, bandwidths: list[int], options: Options, n_jobs: int | None = None) -> list[ContrastTest]:
     """Every contrast, the pooled one first."""
     enough = tested_index_types(fit, options)
-    with threads() as workers:
+    with threads(Resources(n_jobs=n_jobs) if n_jobs else None) as workers:
         pending = [workers.map(partial(_at_bandwidth, fit, enough, c), bandwidths) for c in range(len(fit.contrasts))]
         tests = [list(one) for one in pending]
         combined = list(workers.map(_over_bandwidths, tests))
@@ -127,7 +127,7 @@ def _at_bandwidth(fit: Fit, index_tested: Array, contrast: int, bandwidth: int) 
     model_variance = genes.model_variance[at].astype(float)
     sandwich_variance = np.maximum(genes.variance[at], 1e-6 * model_variance)
     # All patients share these two errors, so the sandwich cannot see them.
-    unseen = centre_variance(np.maximum(model_variance, sandwich_variance), pair, genes.background[row])
+    unseen = centre_variance(np.maximum(model_variance, sandwich_variance), pair, genes.background[row], fit.centring)
     unseen += (SCATTER * fit.leftover(contrast, bandwidth)[tested]) ** 2
     triplets = Triplets(
         model_variance=model_variance + unseen,

@@ -5,14 +5,16 @@ import numpy as np
 from spide_scverse._arrays import Array
 
 # Centring assumes that most genes do not respond, so it fades in between these panel sizes.
-FADE_GENES = (8, 24)
+FADE_GENES = np.array([8, 16])
+# A few dozen genes out of a larger panel were probably picked by hand, for responding.
+FADE_PICKED_GENES = np.array([50, 100])
 MEAN_SHIFT_STEPS = 30
 SETTLED = 1e-6
 # Of the mode against the mean, for normal estimates.
 EFFICIENCY = 0.65
 
 
-def typical(estimate: Array, variance: Array) -> Array:
+def typical(estimate: Array, variance: Array, fade: Array = FADE_GENES) -> Array:
     """The mode over genes (the first axis) by mean shift from the median, ignoring NaN."""
     shape = estimate.shape[1:]
     if estimate.size == 0:
@@ -33,10 +35,10 @@ def typical(estimate: Array, variance: Array) -> Array:
         if not unsettled.any():
             break
         moving, estimate, precision = moving[unsettled], estimate[unsettled], precision[unsettled]
-    return (centre * np.interp(n_known, FADE_GENES, (0, 1))).reshape(shape)
+    return (centre * np.interp(n_known, fade, (0, 1))).reshape(shape)
 
 
-def centre_variance(variance: Array, pair: Array, background: Array) -> Array:
+def centre_variance(variance: Array, pair: Array, background: Array, fade: Array) -> Array:
     """The noise that centring adds to each triplet, which no patient's residual shows."""
-    fade = np.interp(np.bincount(pair, background), FADE_GENES, (0, 1))
-    return (fade**2 / (EFFICIENCY * np.bincount(pair, background / variance) + 1e-9))[pair]
+    share = np.interp(np.bincount(pair, background), fade, (0, 1))
+    return (share**2 / (EFFICIENCY * np.bincount(pair, background / variance) + 1e-9))[pair]

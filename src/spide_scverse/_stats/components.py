@@ -1,12 +1,10 @@
 """Variances between units, and the tests that trust a model of them in place of the sandwich."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from spide_scverse._stats.across import Contrasts, across_patients, squared_overlaps
+from spide_scverse._stats.across import squared_overlaps
 from spide_scverse._stats.least_squares import LeastSquares, UnitDesign, Weighted, gene_chunks, least_squares, weigh
 
 # Each step's genes, and the cap on a gene's influence in SD. The first steps need only come near, but must go far.
@@ -69,18 +67,6 @@ def satterthwaite_df(weighted: Weighted, design: UnitDesign, variance: Tensor, r
         gradient -= with_scale / residual_df
         parts.append(1 / (1 / residual_df + (gradient * torch.linalg.solve_ex(information, gradient)[0]).sum(1)))
     return torch.cat(parts)
-
-
-def residual_test(weighted: Weighted, design: UnitDesign) -> Contrasts:
-    """For diagonal precisions: weighted least squares per niche, with the variance scaled by its residuals."""
-    fits = (least_squares(weighted[genes], design) for genes in gene_chunks(len(weighted.precision), design))
-    parts = [(fit.residual, fit.whitened().square_().sum(-1)) for fit in fits]
-    residual, fitted_variance = (torch.cat(values) for values in zip(*parts, strict=True))
-    precision = weighted.precision.diagonal(0, -2, -1)
-    df = ((precision > 0).sum(1) - (precision * fitted_variance).sum(1)).round()
-    scale = (residual.square() / precision.clamp_min(1e-30)).sum(1) / df
-    contrasts = across_patients(weighted, design, with_df=False)
-    return replace(contrasts, variance=contrasts.model_variance * scale, df=df)
 
 
 def _moments(precision: Tensor, loading: Tensor) -> tuple[Tensor, Tensor]:

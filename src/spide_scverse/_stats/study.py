@@ -77,6 +77,20 @@ def mixed_regressions(study: Study, units: Array) -> list[Regression]:
     return [Regression(np.hstack(order), patient) for order in orders]
 
 
+def most_df(study: Study, contrast: Contrast | None) -> int:
+    """The residual degrees of freedom of the units that a contrast, or the pooled test, rests on."""
+    units = np.arange(len(study.units))
+    if contrast is None:
+        regression = pooled_regression(study, units)
+    else:
+        regression = condition_regression(study, contrast, units, np.zeros((len(units), 1)))[0]
+    influence = abs(np.linalg.pinv(regression.columns, 1e-9)[-1])
+    carries = (influence > 1e-6 * influence.max()) | (contrast is None or not contrast.other.any())
+    n_patients = len(set(regression.patient[carries]))
+    n_fitted = np.linalg.matrix_rank(regression.columns[carries], 1e-9) + n_patients * regression.paired
+    return int(min(carries.sum() - n_fitted, n_patients - 1))
+
+
 def _last_coefficient(columns: Array, outcome: Array, df: int) -> tuple[Array, Array]:
     """Least squares on centred data: the last column's coefficient and its t statistic, for each outcome."""
     inverse = np.linalg.pinv(columns, 1e-9)

@@ -2,11 +2,10 @@ import pandas as pd
 
 from spide_scverse._data import store
 from spide_scverse._data.checks.arguments import TESTS
-from spide_scverse._data.counts import asked_genes
-from spide_scverse._data.messages import require_known
 from spide_scverse._data.table import Data, resolve_table
 from spide_scverse._fit.left_out import COLUMNS, left_out, untested, untested_responses
 from spide_scverse._fit.record import Exclusion
+from spide_scverse._messages import require_known
 
 
 def excluded(data: Data, *, test: str | None = None, table_key: str | None = None, key: str = "spide") -> pd.DataFrame:
@@ -49,6 +48,6 @@ def excluded(data: Data, *, test: str | None = None, table_key: str | None = Non
             for name, n in zip(fit.index_names, fit.patients(fit.index.n_cells > 0), strict=True)
             if n < min_samples
         ]
-        asked = asked_genes(fit.gene_names, info.settings.genes)
+        asked = fit.asked(info.settings.genes)
         table = left_out(info.exclusions + too_few, *untested(fit, asked), untested_responses(fit))
     return table.astype(dict.fromkeys(COLUMNS, object) | {"n_cells": "Int64"})

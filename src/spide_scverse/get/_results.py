@@ -6,8 +6,8 @@ from anndata import AnnData
 
 from spide_scverse._data import store
 from spide_scverse._data.checks.arguments import TESTS, check_choices, check_share, choose_test, find_bandwidths
-from spide_scverse._data.messages import require_known
 from spide_scverse._data.table import Data, resolve_table
+from spide_scverse._messages import require_known
 
 Level = Literal["triplet", "index", "gene"]
 

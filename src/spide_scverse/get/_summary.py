@@ -7,10 +7,10 @@ import pandas as pd
 from scipy.special import ndtri
 
 from spide_scverse._data import store
-from spide_scverse._data.counts import asked_genes
-from spide_scverse._data.messages import listed
 from spide_scverse._data.table import Data, resolve_table
+from spide_scverse._fit.losses import lost_responses, lost_triplets
 from spide_scverse._fit.record import Fit
+from spide_scverse._messages import listed
 
 FDR = 0.05
 POWER = 0.8
@@ -58,11 +58,13 @@ def summary(data: Data, *, table_key: str | None = None, key: str = "spide") -> 
     """
     adata = resolve_table(data, table_key)
     results, fit, info = store.read_results(adata, key), store.read_fit(adata, key), store.read_fit_info(adata, key)
-    n_genes = int(asked_genes(fit.gene_names, info.settings.genes).sum())
+    n_genes = int(fit.asked(info.settings.genes).sum())
     rows = [row for contrast in range(len(fit.contrasts)) for row in _rows(fit, results, contrast, n_genes)]
     of_arms = [] if fit.contrasts["has_arms"].any() else ["n_reference", "n_other", "imbalanced"]
     table = Summary(pd.DataFrame(rows).set_index(["contrast", "index_type"]).drop(columns=of_arms))
     table.attrs["notes"] = [*_notes(fit, info), *store.read_niche_info(adata, key).notes, *info.notes]
+    min_samples = results.options.min_samples
+    table.attrs["notes"] += [*lost_triplets(fit, min_samples), *lost_responses(fit, min_samples)]
     for calibration in store.read_calibrations(adata, key).values():
         table.attrs["notes"] += [
             f"Under the {row.null} null, {row.runs_with_calls} of {row.n_runs} runs made a call ({row.contrast})."
@@ -125,7 +127,8 @@ def _notes(fit: Fit, info: store.FitInfo) -> Iterator[str]:
     everywhere = [left for left in info.exclusions if left.index_type is None or left.kind == "index type"]
     n_cells = sum(left.n_cells or 0 for left in everywhere if left.kind == "cells")
     parts = [f"{n_cells:,} cells"] if n_cells else []
-    for kind, plural in {"patient": "patients", "index type": "index types", "gene": "control probes"}.items():
+    plurals = {"patient": "patients", "index type": "index types", "gene": "features, in some sections or all,"}
+    for kind, plural in plurals.items():
         if names := [left.name for left in everywhere if left.kind == kind]:
             parts.append(f"{plural} {listed(names, 4)}")
     if parts:

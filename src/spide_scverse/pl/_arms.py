@@ -38,8 +38,9 @@ def colour_by_arm(ax: "Axes", adata: AnnData, key: str, units: pd.DataFrame) -> 
         colour=[colours[level] for level in units["condition"]],
         line=[["-", "--", ":", "-."][k % 4] for k in units["kind"]],
     )
+    handles = []
     for arm in units.drop_duplicates(["kind", "order"]).itertuples():
         name = f"{arm.condition}, {arm.group}" if "group" in units else str(arm.condition)
-        ax.plot([], [], color=arm.colour, linestyle=arm.line, label=fill(name, 22))
-    style.legend_beside(ax)
+        handles += ax.plot([], [], color=arm.colour, linestyle=arm.line, label=fill(name, 22))
+    style.legend_beside(ax, handles)
     return units

@@ -5,8 +5,8 @@ import numpy as np
 
 from spide_scverse import get
 from spide_scverse._data.checks.arguments import check_share, check_whole
-from spide_scverse._data.messages import require_known
 from spide_scverse._data.table import Data
+from spide_scverse._messages import require_known
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._rows import Names, chosen_rows
 

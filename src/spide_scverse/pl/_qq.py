@@ -73,19 +73,20 @@ def qq(
     ax = style.axes(ax, 4.2 + n_columns * (0.6 + max(style.width_of(labels), 1)), max(3.8, 1.2 + 0.145 * n_lines))
     colour = style.colours(adata, store.read_niche_info(adata, key).cluster_key, list(by_type))
 
+    handles = []
     for number, (name, pvalues) in enumerate(by_type.items()):
         rank = np.unique(np.geomspace(1, len(pvalues), POINTS).astype(int))
         marker = style.MARKERS[number // len(style.PALETTE) % len(style.MARKERS)]
         expected, observed = -np.log10((rank - 0.5) / len(pvalues)), -np.log10(pvalues[rank - 1])
-        ax.plot(
+        handles += ax.plot(
             expected, observed, marker=marker, markersize=3, linewidth=0.6, color=colour[name], label=labels[number]
         )
     n = max(map(len, by_type.values()))
     rank = np.geomspace(1, n, POINTS)
     expected, band = -np.log10((rank - 0.5) / n), [-np.log10(betaincinv(rank, n + 1 - rank, p)) for p in (0.025, 0.975)]
-    ax.fill_between(expected, band[0], band[1], color="0.88", linewidth=0, zorder=0, label="null, 95% range")
+    null = ax.fill_between(expected, band[0], band[1], color="0.88", linewidth=0, zorder=0, label="null, 95% range")
     ax.plot(expected, expected, color="0.3", linewidth=1, zorder=1)
     ax.set(xlabel="Expected −log₁₀ p", ylabel="Observed −log₁₀ p", xlim=(0, None), ylim=(0, None))
     style.set_title(ax, f"{title}, {style.bandwidth(sigma)}", letters=45)
-    style.legend_beside(ax, ncols=n_columns, markerscale=1.6)
+    style.legend_beside(ax, [*handles, null], ncols=n_columns, markerscale=1.6)
     return ax

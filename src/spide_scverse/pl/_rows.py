@@ -5,8 +5,8 @@ from typing import TypeAlias
 
 import pandas as pd
 
-from spide_scverse._data.messages import require_known
 from spide_scverse._data.table import texts
+from spide_scverse._messages import require_known
 
 Names: TypeAlias = str | Sequence[str] | None
 COLUMNS = {"gene": "gene", "index": "index_type", "niche": "niche_type", "contrast": "contrast"}

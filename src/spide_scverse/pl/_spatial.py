@@ -8,11 +8,13 @@ from spide_scverse._arrays import Array
 from spide_scverse._cells.survey import libraries
 from spide_scverse._data import store
 from spide_scverse._data.blocks import read_sections
-from spide_scverse._data.checks.counts import checked_counts, checked_genes
-from spide_scverse._data.counts import is_gene
+from spide_scverse._data.checks.counts import checked_counts
 from spide_scverse._data.current import current_fit, one_niche
-from spide_scverse._data.messages import require_known
+from spide_scverse._data.features import read_features
 from spide_scverse._data.table import Data, labels, resolve_table, text
+from spide_scverse._data.variables import read_sizes
+from spide_scverse._fit.cohort import Settings
+from spide_scverse._messages import require_known
 from spide_scverse._threads import default_threads
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._rows import Names
@@ -83,7 +85,7 @@ def spatial(
     shown = np.concatenate(pieces["cells"].tolist())
     if not is_index[shown].any():
         return style.nothing_to_draw(ax, f"These sections have no {index} cells")
-    expression = _expression(adata, text(gene), layer or settings.layer, is_index, settings.is_linear)
+    expression = _expression(adata, text(gene), layer or settings.layer, is_index, settings)
 
     titles = [
         ", ".join(filter(None, (pd.notna(arm) and arm, info.library_key and section)))
@@ -117,8 +119,10 @@ def _arms(adata: AnnData, key: str, pieces: pd.DataFrame) -> pd.Categorical:
     return pd.Categorical(names, [*arm.categories, ""])
 
 
-def _expression(adata: AnnData, gene: str, layer: str | None, is_index: Array, allow_normalised: bool) -> Array:
-    genes = checked_genes(adata, [gene])
-    counts, is_normalised = checked_counts(adata, layer, default_threads(), allow_normalised)
-    own, library = libraries(counts, np.column_stack([np.array(genes) == gene, is_gene(genes)])).T
+def _expression(adata: AnnData, gene: str, layer: str | None, is_index: Array, settings: Settings) -> Array:
+    features = read_features(adata, [gene])
+    counts, is_normalised = checked_counts(adata, layer, default_threads(), settings.is_linear)
+    own, library = libraries(counts, np.column_stack([features.asked([gene]), features.is_gene])).T
+    if settings.size_key is not None:
+        library = np.fmax(read_sizes(adata, settings.size_key), library)
     return own if is_normalised else np.log1p(own / library.clip(1) * np.median(library[is_index]))

@@ -6,12 +6,14 @@ from itertools import cycle
 from textwrap import fill
 from typing import TYPE_CHECKING, Any, ParamSpec
 
+import numpy as np
 import pandas as pd
 from anndata import AnnData
 
 from spide_scverse._data.table import column, text
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
 
 # Okabe and Ito's colour-blind safe palette, without its yellow.
@@ -70,8 +72,9 @@ def set_title(ax: "Axes", *lines: str, letters: int = 55) -> None:
     ax.set_title("\n".join(fill(line, letters) for line in lines if line), fontsize="medium")
 
 
-def legend_beside(ax: "Axes", **arguments: Any) -> None:
-    ax.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", alignment="left", **arguments)
+def legend_beside(ax: "Axes", handles: Sequence["Artist"], **arguments: Any) -> None:
+    """Left to find its own handles, matplotlib would skip the labels that begin with an underscore."""
+    ax.legend(handles=handles, loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", alignment="left", **arguments)
 
 
 def label_rows(ax: "Axes", labels: Sequence[str]) -> None:
@@ -94,7 +97,8 @@ def colours(adata: AnnData, name: str | None, levels: Sequence[str]) -> dict[str
     chosen = dict(zip(levels, cycle(PALETTE)))
     if name in adata.obs.columns and f"{name}_colors" in adata.uns:
         categories = pd.Categorical(column(adata, str(name), "colours")).categories
-        chosen |= {text(level): str(own) for level, own in zip(categories, adata.uns[f"{name}_colors"], strict=False)}
+        own = np.asarray(adata.uns[f"{name}_colors"]).tolist()
+        chosen |= dict(zip(map(text, categories), own, strict=False))
     return chosen
 
 

@@ -9,9 +9,9 @@ import pandas as pd
 from scipy.ndimage import gaussian_filter
 
 from spide_scverse._arrays import Array, members
-from spide_scverse._data.messages import require_known
 from spide_scverse._data.table import texts
 from spide_scverse._data.tissue import piece_codes
+from spide_scverse._messages import require_known
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._rows import Names
 

@@ -1,12 +1,15 @@
 import warnings
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from spide_scverse._data import store
-from spide_scverse._data.checks.arguments import check_choices, check_whole, checked_resources
+from spide_scverse._data.checks.arguments import check_choices, check_whole, checked_resources, seed_of
 from spide_scverse._data.table import Data, resolve_table
+
+if TYPE_CHECKING:
+    import torch
 
 Null = Literal["block", "free", "labels"]
 
@@ -19,7 +22,7 @@ def calibrate(
     strata: str | None = None,
     rng: int | np.random.Generator | None = None,
     layer: str | None = None,
-    device: str = "auto",
+    device: "str | torch.device" = "auto",
     n_jobs: int | None = None,
     client: Any = None,
     progress: bool = True,
@@ -79,7 +82,8 @@ def calibrate(
     resources = checked_resources(device, n_jobs, progress, client)
     analysis = Analysis(*read_again(adata, key, layer, resources.n_jobs), resources, results.options)
 
-    rng = np.random.default_rng(rng)
+    seed = seed_of(rng)
+    rng, arguments = np.random.default_rng(seed), store.as_json({"null": null, "n": n, "strata": strata, "rng": seed})
     if null == "labels":
         runs = label_null(analysis, unit_strata(adata, strata, analysis.cohort), n, rng)
         if not runs:
@@ -100,5 +104,5 @@ def calibrate(
             tables.append(null_table(fit, test, nulls))
         table = pd.concat(tables, ignore_index=True).assign(null=null)
         labels = dict.fromkeys(["contrast", "by", "group", "null"], "category")
-        calibrations[name] = store.Calibration(table.astype(labels), fdp)
+        calibrations[name] = store.Calibration(table.astype(labels), fdp, arguments)
     store.write_calibrations(adata, key, calibrations)

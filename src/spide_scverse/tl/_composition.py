@@ -1,15 +1,17 @@
+import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import asdict
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from spide_scverse._data import store
 from spide_scverse._data.checks.arguments import check_choices, checked_resources, checked_settings
-from spide_scverse._data.checks.design import check_something_to_fit
-from spide_scverse._data.counts import asked_genes
 from spide_scverse._data.table import Data, resolve_table
 from spide_scverse._fit.cohort import Options
 from spide_scverse._fit.left_out import left_out, untested
-from spide_scverse._fit.plan import make_plan
+from spide_scverse._fit.losses import lost_triplets
+
+if TYPE_CHECKING:
+    import torch
 
 Method = Literal["moderated", "sandwich"]
 
@@ -28,12 +30,13 @@ def composition(
     genes: str | Sequence[str] | None = None,
     sigma: float | Sequence[float] | None = None,
     layer: str | None = None,
+    size_key: str | None = None,
     method: Method = "moderated",
     leakage: bool = True,
     min_cells: int = 10,
     min_samples: int = 4,
     min_detected: int = 100,
-    device: str = "auto",
+    device: "str | torch.device" = "auto",
     n_jobs: int | None = None,
     progress: bool = True,
     table_key: str | None = None,
@@ -52,7 +55,7 @@ def composition(
         The design, as in `tl.fit`.
     covariates
         Columns of `obs` with one value per patient or section.
-    index, niche, genes, sigma, layer, leakage, min_cells, min_samples, min_detected
+    index, niche, genes, sigma, layer, size_key, leakage, min_cells, min_samples, min_detected
         As in `tl.fit`.
     method
         Whether variances are moderated across triplets.
@@ -72,7 +75,7 @@ def composition(
     --------
     >>> spide.tl.composition(adata, sample_key="patient", condition="response", covariates="age")
     """
-    from spide_scverse._data.cohort import read_cohort
+    from spide_scverse._data.cohort import read_for_fit
     from spide_scverse._fit.composition import run_composition
     from spide_scverse._fit.tables import triplet_table
     from spide_scverse._fit.testing import run_tests
@@ -93,6 +96,7 @@ def composition(
         niche=niche,
         genes=genes,
         layer=layer,
+        size_key=size_key,
         method=method,
         leakage=leakage,
         min_cells=min_cells,
@@ -101,17 +105,16 @@ def composition(
     )
     resources = checked_resources(device, n_jobs, progress)
 
-    reading = read_cohort(adata, key, settings, resources.n_jobs)
+    reading, plan = read_for_fit(adata, key, settings, resources.n_jobs)
+    settings = reading.settings
     if reading.cell_covariates:
         raise ValueError(
             f"The covariate {reading.cell_covariates[0]!r} varies within sections, and composition compares whole "
             "patients. Leave it out, or pass its mean per patient."
         )
-    plan = make_plan(reading.cohort, settings, resources.n_jobs)
-    check_something_to_fit(plan)
     fit = run_composition(reading.cohort, plan, settings, resources)
-    table = triplet_table(fit, run_tests(fit, list(range(len(fit.sigmas))), Options(min_samples)))
-    excluded = left_out(
-        reading.exclusions + plan.exclusions, *untested(fit, asked_genes(fit.gene_names, settings.genes))
-    )
+    table = triplet_table(fit, run_tests(fit, list(range(len(fit.sigmas))), Options(min_samples), resources.n_jobs))
+    for loss in lost_triplets(fit, min_samples):
+        warnings.warn(loss, stacklevel=2)
+    excluded = left_out(reading.exclusions + plan.exclusions, *untested(fit, fit.asked(settings.genes)))
     store.write_answer(adata, key, "composition", table.drop(columns="weight"), excluded, asdict(settings))

@@ -1,13 +1,14 @@
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from spide_scverse._data import store
 from spide_scverse._data.checks.arguments import checked_resources, checked_settings
-from spide_scverse._data.checks.design import check_something_to_fit
 from spide_scverse._data.current import counts_fingerprint
 from spide_scverse._data.table import Data, resolve_table
 from spide_scverse._fit.cohort import DfMethod, Method, Random, Stage1
-from spide_scverse._fit.plan import make_plan
+
+if TYPE_CHECKING:
+    import torch
 
 
 def fit(
@@ -25,6 +26,7 @@ def fit(
     genes: str | Sequence[str] | None = None,
     sigma: float | Sequence[float] | None = None,
     layer: str | None = None,
+    size_key: str | None = None,
     method: Method = "moderated",
     random: Random = "intercept",
     df_method: DfMethod = "satterthwaite",
@@ -37,7 +39,7 @@ def fit(
     max_iter: int = 50,
     tol: float = 0.01,
     block_size: int | None = None,
-    device: str = "auto",
+    device: "str | torch.device" = "auto",
     n_jobs: int | None = None,
     client: Any = None,
     progress: bool = True,
@@ -60,7 +62,8 @@ def fit(
         The column of `obs` to compare slopes by: labels, or a continuous number. If it varies within patients, they
         are compared with themselves. Without it there is only the pooled test.
     reference
-        The level that the others are compared with. Of two levels, the first is the default.
+        The level that the others are compared with. Of two levels, the default is the first category or, for plain
+        text, the first in natural order (Day2 before Day10).
     interaction
         A column of `obs` with groups of patients. The condition test then asks whether the condition's effect on the
         slope differs between the groups.
@@ -83,9 +86,12 @@ def fit(
         Which of the niches' bandwidths to fit; all by default.
     layer
         The layer with raw counts; `X` by default.
+    size_key
+        The column of `obs` with each cell's total count over the whole panel, for an object that holds few of its
+        genes. Without it, the object needs 16 genes.
     method
         `"moderated"` tests against a sandwich variance that borrows strength across triplets, and `"sandwich"` against
-        each triplet's own. `"two_stage"` fits each patient alone, then compares them by weighted least squares.
+        each triplet's own. `"two_stage"` fits each patient alone, then compares them niche by niche.
         `"mixed"` is spiDE's mixed model, which takes cells for independent and makes false calls on real tissue.
     random
         For `"mixed"`: what varies between patients. `"slope"` includes the intercept.
@@ -111,7 +117,7 @@ def fit(
     block_size
         Genes per block; by default, at most 512 and about 16 million counts, or what a GPU has room for.
     device
-        `"cpu"`, `"cuda"`, or `"auto"` for CUDA where torch finds it.
+        `"cpu"`, `"cuda"`, a `torch.device`, or `"auto"` for the current GPU where torch can run on it.
     n_jobs
         Threads; by default, torch's number.
     client
@@ -132,7 +138,7 @@ def fit(
     --------
     >>> spide.tl.fit(adata, sample_key="patient", condition="response", reference="non-responder")
     """
-    from spide_scverse._data.cohort import read_cohort
+    from spide_scverse._data.cohort import read_for_fit
     from spide_scverse._fit.fitting import run
 
     adata = resolve_table(data, table_key)
@@ -151,6 +157,7 @@ def fit(
         niche=niche,
         genes=genes,
         layer=layer,
+        size_key=size_key,
         method=method,
         random=random,
         df_method=df_method,
@@ -165,16 +172,14 @@ def fit(
     )
     resources = checked_resources(device, n_jobs, progress, client, block_size)
 
-    reading = read_cohort(adata, key, settings, resources.n_jobs)
-    plan = make_plan(reading.cohort, settings, resources.n_jobs)
-    check_something_to_fit(plan)
-    result = run(reading.cohort, plan, settings, resources)
+    reading, plan = read_for_fit(adata, key, settings, resources.n_jobs)
+    result = run(reading.cohort, plan, reading.settings, resources)
 
     info = store.FitInfo(
-        settings=settings,
+        settings=reading.settings,
         exclusions=reading.exclusions + plan.exclusions,
         notes=reading.notes,
         labels_fingerprint=reading.labels_fingerprint,
-        counts_fingerprint=counts_fingerprint(plan.library, reading.position),
+        counts_fingerprint=counts_fingerprint(plan.library, reading.cohort.size, reading.position),
     )
     store.write_fit(adata, key, info, result)

@@ -1,14 +1,13 @@
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from spide_scverse._data import store
 from spide_scverse._data.checks.arguments import check_whole, checked_resources, choose_test
 from spide_scverse._data.gene_sets import Net, read_gene_sets
 from spide_scverse._data.table import Data, resolve_table, texts
-from spide_scverse._fit.left_out import left_out
-from spide_scverse._fit.record import Exclusion
+
+if TYPE_CHECKING:
+    import torch
 
 
 def gene_sets(
@@ -18,7 +17,7 @@ def gene_sets(
     test: str | Sequence[str] | None = None,
     min_genes: int = 5,
     layer: str | None = None,
-    device: str = "auto",
+    device: "str | torch.device" = "auto",
     n_jobs: int | None = None,
     client: Any = None,
     progress: bool = True,
@@ -35,8 +34,9 @@ def gene_sets(
     data
         An AnnData or a SpatialData on which `tl.test` has run, with the same cells and counts.
     net
-        A dict from each set's name to its genes, the path of a GMT file in UTF-8, or a table with a `source` (the set)
-        and a `target` (the gene) per row, as decoupler has them. Weights are not used.
+        A dict from each set's name to its genes, or a table with a `source` (the set) and a `target` (the gene) per
+        row, as decoupler has them. Or the path of such a table (TSV or CSV), or of a GMT or GMX file, in UTF-8 and
+        gzipped or not. Weights are not used.
     test
         Any of `"pooled"`, `"condition"` and `"celltype"`; by default, all that the fit has.
     min_genes
@@ -72,13 +72,7 @@ def gene_sets(
     sets = GeneSets(*read_gene_sets(net, fit.gene_names), min_genes)
     resources = checked_resources(device, n_jobs, progress, client)
 
-    table = gene_set_table(
+    table, untested = gene_set_table(
         Analysis(*read_again(adata, key, layer, resources.n_jobs), resources, results.options), fit, sets, tests
     )
-    n_genes = sets.members.sum(1).astype(int)
-    reason = "{} of its genes are on the panel; it needs min_genes={} that are tested, and as many outside it"
-    untested = [
-        Exclusion("gene set", reason.format(n_genes[number], min_genes), sets.names[number])
-        for number in np.setdiff1d(np.arange(len(n_genes)), table["gene_set"].cat.codes.unique())
-    ]
-    store.write_answer(adata, key, "gene_sets", table, left_out(untested), {"test": tests, "min_genes": min_genes})
+    store.write_answer(adata, key, "gene_sets", table, untested, {"test": tests, "min_genes": min_genes})

@@ -8,6 +8,7 @@ from spide_scverse._arrays import Array, members
 from spide_scverse._cells.niches import Edge, section_niches
 from spide_scverse._data import limits, store
 from spide_scverse._data.checks.arguments import bandwidths, check_choices, check_positive, check_whole
+from spide_scverse._data.checks.labels import check_labels
 from spide_scverse._data.coordinates import read_positions
 from spide_scverse._data.table import Data, resolve_table
 from spide_scverse._data.tissue import merge_types, niche_fingerprint, piece_codes, read_labels, read_tissue
@@ -48,9 +49,11 @@ def niches(
     spatial_key
         The key of `obsm` with the coordinates.
     um_per_unit
-        The size of one unit of the coordinates, such as 0.2125 for Xenium's pixels.
+        The size of one unit of the coordinates, if they are not in µm. For Xenium, `obsm["spatial"]` is in µm already;
+        only its `"global"` coordinate system is in pixels, of 0.2125.
     coordinate_system
-        For a SpatialData: use the centroids of the annotated elements in this coordinate system, not `obsm`.
+        For a SpatialData: use the centroids of the annotated elements in this coordinate system, not `obsm`. After
+        `spatialdata.concatenate`, give the name without the samples' suffixes.
     merge
         Niches that sum several types and replace them, as in `{"T": ["CD4 T", "CD8 T"]}`. The types stay separate as
         index types.
@@ -83,10 +86,12 @@ def niches(
     check_choices(edge=(edge, Edge))
     cell_type, section = read_labels(adata, cluster_key, library_key)
     limits.CELL_TYPES.check(len(cell_type.categories), f"obs[{cluster_key!r}]")
+    check_labels(cell_type, cluster_key)
+    check_labels(section, library_key)
     types = cell_type.categories.tolist()
     names, niche_of_type = merge_types(types, merge)
     positions = read_positions(data, adata, spatial_key, coordinate_system) * um_per_unit
-    tissue = read_tissue(adata, positions, section, ~(cell_type.isna() | section.isna()), sigmas, n_jobs)
+    tissue = read_tissue(adata, positions, section, cell_type.codes, sigmas, n_jobs)
     for note in tissue.notes:
         warnings.warn(note, stacklevel=2)
 

@@ -7,15 +7,18 @@ from spide_scverse._arrays import labelled
 from spide_scverse._cells.survey import libraries
 from spide_scverse._data import limits, store
 from spide_scverse._data.blocks import cut_blocks, read_sections
-from spide_scverse._data.checks.arguments import check_choices, check_whole, checked_resources
-from spide_scverse._data.checks.counts import checked_counts, checked_genes
+from spide_scverse._data.checks.arguments import check_choices, check_whole, checked_resources, seed_of
+from spide_scverse._data.checks.counts import checked_counts
+from spide_scverse._data.checks.labels import check_labels
 from spide_scverse._data.coordinates import read_positions
-from spide_scverse._data.counts import asked_genes, is_gene
-from spide_scverse._data.messages import listed
-from spide_scverse._data.table import Data, labels, resolve_table, text, texts
+from spide_scverse._data.features import read_features
+from spide_scverse._data.table import Data, identifiers, resolve_table, text, texts
+from spide_scverse._data.variables import read_sizes
 from spide_scverse._fit.cohort import RegionMethod
 from spide_scverse._fit.left_out import left_out
+from spide_scverse._fit.panel import check_enough_genes
 from spide_scverse._fit.record import Exclusion
+from spide_scverse._messages import listed
 
 
 def regions(
@@ -70,7 +73,8 @@ def regions(
     layer
         The layer with raw counts; `X` by default.
     size_key
-        The column of `obs` with the library sizes, if not the sums of the counts.
+        The column of `obs` with the library sizes, to be taken as they are. By default they are the sums of the
+        counts, which needs 16 genes, and estimates are relative to the typical gene, except under `"wald"`.
     min_counts
         The counts that a gene needs in the cells compared.
     spatial_key, coordinate_system
@@ -94,7 +98,7 @@ def regions(
     >>> section = spide.datasets.simulate(design="regions", spatial_field=0.3, rng=0)
     >>> spide.tl.regions(section, groupby="region", library_key=None)
     """
-    from spide_scverse._data.regions import comparisons, read_region_cells, read_sizes, why_untestable
+    from spide_scverse._data.regions import choose_reference, comparisons, read_region_cells, why_untestable
     from spide_scverse._fit.region_tables import RegionRun
     from spide_scverse._fit.regions import Comparison
     from spide_scverse._fit.tables import by_pvalue
@@ -105,26 +109,31 @@ def regions(
     check_whole(1, min_counts=min_counts, n_blocks=n_blocks)
     if method == "glmm" and sample_key is not None:
         raise ValueError("method='glmm' has no term for patients. Use method='score', or leave `sample_key` out.")
-    resources, rng = checked_resources("cpu", n_jobs, progress), np.random.default_rng(rng)
-    names, section = checked_genes(adata, texts(genes)), read_sections(adata, library_key)
+    resources, seed = checked_resources("cpu", n_jobs, progress), seed_of(rng)
+    features, section = read_features(adata, texts(genes)), read_sections(adata, library_key)
+    check_labels(section, library_key)
     limits.FIELD_SECTIONS.check(len(section.categories) * (method == "glmm"), "With method='glmm', this table")
     xy = read_positions(data, adata, spatial_key, coordinate_system)[:, :2]
     if sample_key is None:
-        cluster = cut_blocks(adata, xy, section, n_blocks, rng)
+        cluster = cut_blocks(adata, xy, section, n_blocks, np.random.default_rng(seed))
     else:
-        cluster = np.where(section.isna(), -1, labels(adata, sample_key, "sample_key").codes)
-        limits.UNITS.check(cluster.max() + 1, f"obs[{sample_key!r}]")
-    real = is_gene(names)
+        patient = identifiers(adata, sample_key, "sample_key")
+        limits.UNITS.check(len(patient.categories), f"obs[{sample_key!r}]")
+        check_labels(patient, sample_key)
+        cluster = np.where(section.isna(), -1, patient.codes)
     counts, _ = checked_counts(adata, layer, resources.n_jobs)
-    size = libraries(counts, real) if size_key is None else read_sizes(adata, size_key)
-    cells, variables, exclusions = read_region_cells(adata, groupby, texts(covariates) or [], cluster, size)
-    exclusions += [Exclusion("gene", "a control probe", names[gene]) for gene in np.flatnonzero(~real)]
+    if size_key is None:
+        check_enough_genes(features.is_gene.sum())
+    size = libraries(counts, features.is_gene) if size_key is None else read_sizes(adata, size_key)
+    reference, covariates = None if reference is None else text(reference), texts(covariates) or []
+    cells, variables, exclusions = read_region_cells(adata, groupby, reference, covariates, cluster, size)
+    reference = choose_reference(cells["region"], reference, groupby)
+    exclusions += features.exclusions
 
     whole = Comparison(np.arange(adata.n_obs), xy, section.codes.astype(int), cluster, size, xy[:, :0])
-    run = RegionRun(
-        counts, names, asked_genes(names, texts(genes)), method, sample_key is None, min_counts, resources, rng
-    )
-    reference, tables, untested = None if reference is None else text(reference), [], []
+    asked, panel = features.asked(texts(genes)), features.is_gene & (size_key is None and method != "wald")
+    run = RegionRun(counts, features.names, asked, panel, method, sample_key is None, min_counts, resources, seed)
+    tables, untested = [], []
     for region, contrast, comparison in comparisons(cells, variables, reference, whole):
         if reason := why_untestable(comparison, method):
             untested.append(Exclusion("region", reason, region, n_cells=int(comparison.columns[:, -1].sum())))
@@ -139,11 +148,20 @@ def regions(
         if not tables:
             raise ValueError(message)
         warnings.warn(message, stacklevel=2)
-    arguments: dict[str, object] = {
+    arguments = {
         "groupby": groupby,
+        "library_key": library_key,
+        "reference": reference,
         "method": method,
         "n_blocks": n_blocks,
         "sample_key": sample_key,
+        "covariates": covariates,
+        "genes": texts(genes),
+        "layer": layer,
+        "size_key": size_key,
+        "min_counts": min_counts,
+        "spatial_key": spatial_key,
+        "coordinate_system": coordinate_system,
+        "rng": seed,
     }
-    arguments |= {"library_key": library_key, "covariates": texts(covariates), "layer": layer, "size_key": size_key}
     store.write_answer(adata, key, "regions", by_pvalue(tables), left_out(untested + exclusions), arguments)

@@ -4,7 +4,7 @@ import pandas as pd
 from spide_scverse._arrays import labelled, per_group
 from spide_scverse._data import store
 from spide_scverse._data.blocks import MARK, cut_blocks, is_blocks, read_sections
-from spide_scverse._data.checks.arguments import check_key, check_whole
+from spide_scverse._data.checks.arguments import check_key, check_whole, seed_of
 from spide_scverse._data.coordinates import read_positions
 from spide_scverse._data.table import Data, resolve_table
 
@@ -57,10 +57,11 @@ def spatial_blocks(
         raise ValueError(f"{key_added!r} holds something else, which would be lost. Delete it, or choose `key_added`.")
     section = read_sections(adata, library_key)
     xy = read_positions(data, adata, spatial_key, coordinate_system)[:, :2]
-    block = cut_blocks(adata, xy, section, n_blocks, np.random.default_rng(rng))
+    seed = seed_of(rng)
+    block = cut_blocks(adata, xy, section, n_blocks, np.random.default_rng(seed))
 
     sections = pd.Series(section.categories[per_group(block[block >= 0], section.codes[block >= 0])])
     numbers = sections.groupby(sections).cumcount() + 1
     names = [f"{'' if library_key is None else f'{of}, '}block {n}" for of, n in zip(sections, numbers, strict=True)]
-    adata.uns[key_added] = {MARK: n_blocks}
+    adata.uns[key_added] = {MARK: n_blocks, "rng": str(seed)}
     adata.obs[key_added] = labelled(block, names)

@@ -1,3 +1,4 @@
+import warnings
 from functools import partial
 
 from spide_scverse._data import store
@@ -5,6 +6,7 @@ from spide_scverse._data.checks.arguments import check_choices, check_whole
 from spide_scverse._data.current import current_fit
 from spide_scverse._data.table import Data, resolve_table
 from spide_scverse._fit.cohort import Combine, Options, Procedure
+from spide_scverse._fit.losses import lost_responses, lost_triplets
 
 
 def test(
@@ -45,7 +47,7 @@ def test(
     Returns
     -------
     None. Reads `uns[key]["fit"]` and no counts. Writes `uns[key]["test"]`, which `get.results` reads, and drops any
-    earlier nulls and gene sets.
+    earlier nulls and gene sets. Warns, with the cause, where most of a table could not be tested.
 
     Examples
     --------
@@ -76,6 +78,8 @@ def test(
             dict(zip(by_name, inflation, strict=True)),
             {name: table.result() for name, table in pending.items()},
         )
+    for loss in (*lost_triplets(fit, options.min_samples), *lost_responses(fit, options.min_samples)):
+        warnings.warn(loss, stacklevel=2)
     store.write_results(adata, key, results)
 
 

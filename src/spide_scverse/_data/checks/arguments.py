@@ -3,15 +3,18 @@
 import re
 from collections.abc import Collection
 from numbers import Integral
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
 from spide_scverse._data import limits
-from spide_scverse._data.messages import require_known
 from spide_scverse._data.table import text, texts
 from spide_scverse._fit.cohort import DfMethod, Method, Random, Resources, Settings, Stage1
+from spide_scverse._messages import require_known
 from spide_scverse._threads import default_threads
+
+if TYPE_CHECKING:
+    import torch
 
 TESTS = ("condition", "pooled", "celltype", "overall", "composition", "gene_sets", "regions")
 
@@ -105,21 +108,44 @@ def find_bandwidths(sigma: Any, available: Any) -> list[int]:
 
 
 def checked_resources(
-    device: str, n_jobs: int | None, progress: bool, client: Any = None, block_size: int | None = None
+    device: "str | torch.device", n_jobs: int | None, progress: bool, client: Any = None, block_size: int | None = None
 ) -> Resources:
-    import torch
-
     check_whole(1, block_size=block_size, n_jobs=n_jobs)
-    require_known([device.partition(":")[0]], ("auto", "cpu", "cuda"), "device", "the devices")
+    kind = str(device).partition(":")[0]
+    require_known([kind], ("auto", "cpu", "cuda"), "device", "the devices")
     if client is not None and not hasattr(client, "scheduler_info"):
         raise TypeError(
             f"`client` must be a dask.distributed Client, not {type(client).__name__}. Pass `Client(cluster)`."
         )
-    if device == "auto":
-        device = "cuda" if client is None and torch.cuda.is_available() else "cpu"
-    elif device != "cpu" and client is None and not torch.cuda.is_available():
+    if kind == "cpu" or (kind == "auto" and client is not None):
+        device = "cpu"
+    elif client is None:
+        device = _local_device(str(device))
+    return Resources(block_size, str(device), n_jobs or default_threads(), progress, client)
+
+
+def _local_device(device: str) -> str:
+    """The GPU by its number, since other threads do not share the caller's current one."""
+    import torch
+
+    if torch.cuda.is_available():
+        number = int(device.partition(":")[2] or torch.cuda.current_device())
+        if device != "auto" or _has_kernels(torch.cuda.get_arch_list(), *torch.cuda.get_device_capability(number)):
+            return f"cuda:{number}"
+    elif device != "auto":
         raise ValueError("torch finds no CUDA device. Install a CUDA build of torch, or pass device='cpu'.")
-    return Resources(block_size, device, n_jobs or default_threads(), progress, client)
+    return "cpu"
+
+
+def _has_kernels(architectures: list[str], major: int, minor: int) -> bool:
+    """Compiled kernels run on later minor versions, and PTX on any later GPU. ROCm's builds list neither."""
+    built = [(kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(architectures))]
+    return not built or any(n <= 10 * major + minor and (kind == "compute" or n // 10 == major) for kind, n in built)
+
+
+def seed_of(rng: int | np.random.Generator | None) -> int:
+    """A seed that can be stored, and gives the same draws again."""
+    return int(rng if isinstance(rng, Integral) else np.random.default_rng(rng).integers(2**63))
 
 
 def choose_test(test: str | None, available: Collection[str]) -> str:

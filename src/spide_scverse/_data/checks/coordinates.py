@@ -2,19 +2,23 @@
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData
 
 from spide_scverse._arrays import Array, bounds
 from spide_scverse._data import limits
-from spide_scverse._data.messages import listed
-from spide_scverse._data.table import labels
+from spide_scverse._messages import listed
 
 CELL_DIAMETER_UM = 15
 MAX_CELL_SPACING_UM = 20
 MAX_EXTENT_OVER_BULK = 100
 MAX_SIGMA_OVER_SPACING = 300
-# Where the readers of spatialdata-io and squidpy put CosMx's coordinates on the whole slide.
-GLOBAL_KEYS = ("global", "spatial_fov")
+# The densest of 140 real cores has a median spacing of 5.1 µm.
+MIN_CELL_SPACING_UM = 4
+MIN_CELLS_FOR_CROWDING = 300
+MAX_LATTICE_SPREAD = 1.1
+# Real sections differ by up to 2 in their closest cells, with no gap between them. Most pixels are under 0.4 µm.
+MAX_SPACING_RATIO = 2.4
+MIN_STEP_BETWEEN_UNITS = 1.5
+MIN_CELLS_FOR_UNITS = 100
 
 
 def check_finite(positions: Array) -> None:
@@ -64,21 +68,31 @@ def check_scale(spacing: float, sigmas: list[float]) -> None:
         )
 
 
-def check_fields_of_view(adata: AnnData, xy: Array, section: Array) -> None:
-    """Refuse fields of view that lie over each other within a section."""
-    for name in (name for name in adata.obs.columns if str(name).lower() == "fov"):
-        cells = pd.DataFrame(xy).assign(section=section, fov=labels(adata, name, "fov").codes)[section >= 0]
-        area = _box_areas(cells, ["section", "fov"]).groupby("section").sum()
-        if (area > 1.5 * _box_areas(cells, ["section"])).any():
-            found = [key for key in GLOBAL_KEYS if key in adata.obsm]
-            fix = f"spatial_key={found[0]!r}" if found else f"`spatial_key=` (obsm has {listed(adata.obsm)})"
+def check_same_units(spacing: pd.DataFrame) -> None:
+    """`spacing` has each section's quartiles. The `low` one follows cell size more than density."""
+    low = spacing["low"][spacing["n_cells"] >= MIN_CELLS_FOR_UNITS].dropna().sort_values()
+    steps = low / low.shift()
+    if steps.max() > MIN_STEP_BETWEEN_UNITS:
+        wide, narrow = low[low >= low[steps.idxmax()]], low[low < low[steps.idxmax()]]
+        if (ratio := wide.median() / narrow.median()) > MAX_SPACING_RATIO:
             raise ValueError(
-                f"The fields of view in obs[{name!r}] lie over each other within a section, so these coordinates are "
-                f"local to each. Name the coordinates on the whole slide with {fix}, or tell slides apart with "
-                "`library_key=`."
+                f"Cells lie {ratio:.2g} times as far apart in the sections {listed(sorted(wide.index))} as in "
+                f"{listed(sorted(narrow.index))}, so their coordinates are in different units, such as pixels and µm. "
+                "Convert all the sections to µm, or analyse the two kinds apart."
             )
 
 
-def _box_areas(cells: pd.DataFrame, by: list[str]) -> pd.Series:
-    grouped = cells.groupby(by)[[0, 1]]
-    return (grouped.max() - grouped.min()).prod(axis=1)
+def check_not_crowded(spacing: pd.DataFrame) -> None:
+    """Small bins on a lattice, as of Visium HD, lie closer than cells can. Small sections are judged together."""
+    cells = spacing[spacing["high"] > MAX_LATTICE_SPREAD * spacing["low"]]
+    crowded = cells["median"] < MIN_CELL_SPACING_UM
+    names = cells.index[crowded & (cells["n_cells"] >= MIN_CELLS_FOR_CROWDING)]
+    if cells["n_cells"][crowded].sum() > spacing["n_cells"].sum() / 2:
+        names = cells.index[crowded]
+    if len(names):
+        raise ValueError(
+            f"In the sections {listed(names)}, the median cell spacing is {cells['median'][names].median():.2g} µm, "
+            "which is closer than cells can lie. Either fields of view or sections lie over each other: name the "
+            "coordinates on the whole slide with `spatial_key=`, or tell the sections apart with `library_key=`. Or "
+            "the coordinates are not in µm: check `um_per_unit`."
+        )

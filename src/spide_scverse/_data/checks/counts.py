@@ -1,4 +1,6 @@
-"""Checks of the counts and the genes' names."""
+"""Checks of the counts."""
+
+from typing import Any
 
 import numpy as np
 from anndata import AnnData
@@ -6,45 +8,57 @@ from scipy import sparse
 
 from spide_scverse._arrays import Array
 from spide_scverse._data import limits
-from spide_scverse._data.counts import CountReader, is_gene, is_tidy, tidied
-from spide_scverse._data.messages import listed, require_known
+from spide_scverse._data.counts import CountReader, is_tidy, tidied
+from spide_scverse._data.features import other_features
+from spide_scverse._messages import require_known
 
 NOT_FINITE = "NaN or infinite values"
-
-
-def checked_genes(adata: AnnData, chosen: list[str] | None) -> list[str]:
-    """The genes' names, once they are seen to be distinct and to hold those chosen."""
-    if adata.n_vars == 0:
-        raise ValueError("The table has no genes.")
-    if not adata.var_names.is_unique:
-        repeated = adata.var_names[adata.var_names.duplicated()].unique()
-        raise ValueError(f"Duplicate gene names: {listed(repeated)}. Run `adata.var_names_make_unique()`.")
-    genes = [str(name) for name in adata.var_names]
-    if chosen is not None:
-        require_known(chosen, np.array(genes)[is_gene(genes)], "genes", "the genes (control probes aside)")
-    return genes
 
 
 def checked_counts(
     adata: AnnData, layer: str | None, n_jobs: int, allow_normalised: bool = False
 ) -> tuple[CountReader, bool]:
     """A reader of the counts, once every value has been seen to be one, and whether they are normalised instead."""
-    layers = [name for name in adata.layers if name is not None]
     if layer is not None:
-        require_known([layer], layers, "layer", "the layers")
+        require_known([layer], filter(None, adata.layers), "layer", "the layers")
     matrix, where = (adata.X, "X") if layer is None else (adata.layers[layer], f"layer {layer!r}")
+    ignored = _ignored(adata)
     if matrix is None:
         fault: str | None = "nothing"
     else:
-        fault, largest, tidy = _inspect(CountReader(matrix, n_jobs), allow_normalised)
+        fault, largest, tidy = _inspect(CountReader(matrix, n_jobs, ignored=ignored), allow_normalised)
     if fault and (not allow_normalised or fault in ("nothing", NOT_FINITE)):
-        others = [name for name in layers if name != layer and not _inspect(CountReader(adata.layers[name]))[0]]
-        fix = f"Pass layer={others[0]!r}, which does." if others else "Put them in a layer, and name it with `layer=`."
-        raise ValueError(f"{where} holds {fault}, but the model needs something that holds raw counts. {fix}")
+        raise ValueError(f"{where} holds {fault}, but the model needs raw counts. {_advice(adata, layer, fault)}")
     limits.COUNT.check(largest, where)
     # Torch has no unsigned types but bytes.
     whole = np.min_scalar_type(largest if largest < 256 else -largest - 1)
-    return CountReader(matrix, n_jobs, np.dtype(np.float32) if fault else whole, not tidy), bool(fault)
+    return CountReader(matrix, n_jobs, np.dtype(np.float32) if fault else whole, not tidy, ignored), bool(fault)
+
+
+def _ignored(adata: AnnData) -> Array | None:
+    """Proteins beside the genes need not be counts."""
+    others = list(other_features(adata))
+    return np.isin(np.arange(adata.n_vars), others) if others else None
+
+
+def _advice(adata: AnnData, layer: str | None, fault: str) -> str:
+    def holds_counts(matrix: Any, of: AnnData) -> bool:
+        return matrix is not None and not _inspect(CountReader(matrix, ignored=_ignored(of)))[0]
+
+    for name in filter(None, adata.layers):
+        if name != layer and holds_counts(adata.layers[name], adata):
+            return f"Pass layer={name!r}, which holds them."
+    if layer is not None and holds_counts(adata.X, adata):
+        return "Leave `layer` out: X holds them."
+    if adata.raw is not None and holds_counts(adata.raw.X, adata.raw):
+        return "`.raw` holds them: go on with `adata = adata.raw.to_adata()`."
+    if fault == NOT_FINITE:
+        return "If panels that differ were joined, pass `fill_value=0` to `concat`; otherwise remove those cells."
+    return (
+        "No layer holds them, nor does `.raw`. Read them again from the original files into a layer, and name it with "
+        "`layer=`. Estimated counts, as from ambient correction or probabilistic segmentation, can be rounded. For "
+        "intensities or normalised values, `tl.fit` has method='two_stage'."
+    )
 
 
 def _inspect(counts: CountReader, to_the_end: bool = False) -> tuple[str | None, int, bool]:

@@ -1,11 +1,16 @@
 """Checks of the study design."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
 from spide_scverse._arrays import Array
-from spide_scverse._data.messages import listed
+from spide_scverse._fit.cohort import Settings
 from spide_scverse._fit.plan import Plan
+from spide_scverse._fit.record import MIN_DF
+from spide_scverse._messages import listed
+from spide_scverse._stats.study import Study, most_df
 
 MAX_SHARE_UNDER_ONE_CONDITION = 0.1
 
@@ -106,3 +111,21 @@ def check_something_to_fit(plan: Plan) -> None:
     if not plan.index:
         reasons = "; ".join(f"{left.name}: {left.reason}" for left in plan.exclusions if left.kind == "index type")
         raise ValueError(f"No index type can be fitted ({reasons}). Use coarser types, or lower the thresholds.")
+
+
+def check_something_to_test(study: Study, settings: Settings) -> None:
+    """Refuse a design whose sandwich would reach the least degrees of freedom only if all patients weighed the same."""
+    if settings.method not in ("moderated", "sandwich"):
+        return
+    if max(most_df(study, contrast) for contrast in study.contrasts or [None]) > MIN_DF[settings.method]:
+        return
+    if not study.contrasts:
+        fix = "It takes four patients, and one more for each column of `covariates`."
+    elif most_df(replace(study, covariates=study.covariates[:, :0]), study.contrasts[0]) > MIN_DF[settings.method]:
+        fix = (
+            f"Once {listed(settings.covariates)} is adjusted for, too few patients are left to tell the conditions "
+            "apart. Leave it out of `covariates`, and bear in mind that a call may be due to either."
+        )
+    else:
+        fix = "It takes three patients per arm, or four pairs. Leave `condition` out for the pooled test alone."
+    raise ValueError(f"This design can test nothing: it leaves at most 2 degrees of freedom between patients. {fix}")

@@ -62,8 +62,11 @@ def fit_blocks(
 
 
 def wald_test(context: Context, fit: CellFit, weighted: Weighted, design: UnitDesign) -> Contrasts:
-    """Of the intercept and then the niches, with the model's own variances."""
-    settings, cells, found = context.settings, context.cells, across_patients(weighted, design, with_df=False)
+    """Of the intercept and then the niches, with the model's own variances.
+
+    A random intercept has the sandwich instead: genes share its variance in the model, but not in tissue.
+    """
+    settings, cells, found = context.settings, context.cells, across_patients(weighted, design)
     residual_df = max(len(cells.rows) - design.n_coefficients, 1)
     if settings.df_method == "satterthwaite":
         df = satterthwaite_df(weighted, design, fit.variance, residual_df)
@@ -71,7 +74,11 @@ def wald_test(context: Context, fit: CellFit, weighted: Weighted, design: UnitDe
         df = torch.full_like(found.df, len(cells.units) - int(torch.linalg.matrix_rank(design.dense[:, -1])))
     else:
         df = torch.full_like(found.df, residual_df)
-    return replace(found, variance=found.model_variance, df=df)
+    variance = found.model_variance.clone()
+    if settings.random != "none":
+        variance[:, 0] = found.variance[:, 0]
+        df[:, 0] = found.df[:, 0] if settings.df_method == "satterthwaite" else df[:, 0]
+    return replace(found, variance=variance, df=df)
 
 
 def _mixed_designs(context: Context) -> list[UnitDesign]:
