@@ -25,12 +25,12 @@ from truth import analyse
 import spide_scverse as spide
 from spide_scverse._arrays import chunks
 from spide_scverse._cells.block import Block
+from spide_scverse._cells.cell_model import CellDesign
 from spide_scverse._cells.dispersion import Histogram
-from spide_scverse._cells.model import Design
 from spide_scverse._cells.solver import solve_bandwidths
-from spide_scverse._data.checks.counts import checked_counts
-from spide_scverse._fit.cohort import Settings
-from spide_scverse._fit.workers import block_size
+from spide_scverse._data.checks.raw_counts import checked_counts
+from spide_scverse._model.settings import Settings
+from spide_scverse._run.device import block_size
 
 CPU = torch.device("cpu")
 PEER_GENES = 24
@@ -65,7 +65,7 @@ def fitted_problems(adata):
 
 
 def our_solver(counts, columns, section):
-    design = Design.of(columns, section, section, CPU)
+    design = CellDesign.of(columns, section, section, CPU)
     for genes in chunks(counts.shape[1], block_size(len(counts), CPU)):
         block, histogram = Block.of(design, counts[:, genes]), Histogram.of(counts[:, genes])
         solve_bandwidths([block], histogram, Settings.max_iter, Settings.tol, columns.shape[1] - 1)

@@ -1,6 +1,6 @@
 """Array helpers that every layer shares."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any, TypeVar
 
@@ -84,3 +84,14 @@ def labelled(codes: Array, names: Sequence[str]) -> pd.Categorical:
 def middle(items: Sequence[Any]) -> int:
     """The position of the middle item, or of the earlier of two."""
     return (len(items) - 1) // 2
+
+
+def cross_table(row: Array, column: Array, values: Array, shape: tuple[int, int]) -> Array:
+    """Sum the values by two codes. A negative code is none."""
+    kept = (row >= 0) & (column >= 0)
+    return np.bincount((row * shape[1] + column)[kept], values[kept], shape[0] * shape[1]).reshape(shape)
+
+
+def each_field(record: Record, function: Callable[[Any], Any]) -> Record:
+    """A dataclass of arrays, with a function applied to each."""
+    return type(record)(**{field.name: function(getattr(record, field.name)) for field in fields(record)})

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import spide_scverse as spide
-from spide_scverse._cells.niches import section_niches
+from spide_scverse._cells.kernel import section_niches
 
 
 def log_niches(points, **arguments):

@@ -10,12 +10,12 @@ from scipy import optimize, stats
 from statsmodels.discrete.discrete_model import NegativeBinomial
 
 from spide_scverse._cells.block import Block
+from spide_scverse._cells.cell_model import CellDesign, Coefficients, Leak
 from spide_scverse._cells.dispersion import MIN_DISPERSION, Histogram, dispersion_step
 from spide_scverse._cells.evidence import Tiles, unit_evidence
-from spide_scverse._cells.model import Coefficients, Design, Leak
 from spide_scverse._cells.solver import solve, solve_bandwidths
 from spide_scverse._cells.sums import accumulate
-from spide_scverse._fit.cohort import Settings
+from spide_scverse._model.settings import Settings
 
 CPU = torch.device("cpu")
 
@@ -30,7 +30,7 @@ def problem(seed, means, dispersions, sizes=(300, 41, 500, 160)):
 
 
 def block_of(counts, columns, stratum, unit=None):
-    design = Design.of(columns, stratum, stratum if unit is None else unit, CPU)
+    design = CellDesign.of(columns, stratum, stratum if unit is None else unit, CPU)
     return Block.of(design, counts), Histogram.of(counts)
 
 

@@ -8,7 +8,7 @@ import pytest
 from helpers import analyse, assert_same_results, fit, niches, simulate
 
 import spide_scverse as spide
-from spide_scverse._fit import fitting
+from spide_scverse._fit import driver
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def refuses(monkeypatch):
         analysis, arrays = adata.uns.get("spide"), dict(adata.obsm)
         steps = list(analysis or [])
         with monkeypatch.context() as patch, pytest.raises(ValueError) as error:
-            patch.setattr(fitting, "run", lambda *_: pytest.fail("the fit began"))
+            patch.setattr("spide_scverse.tl._fit.fit_cohort", lambda *_: pytest.fail("the fit began"))
             step(adata, **arguments)
         for word in words:
             assert word in str(error.value)
@@ -222,7 +222,7 @@ def test_an_interrupt_leaves_the_object_as_it_was(clean, monkeypatch):
         raise KeyboardInterrupt
 
     adata = clean.copy()
-    monkeypatch.setattr(fitting, "estimate_genes", interrupt)
+    monkeypatch.setattr(driver, "estimate_genes", interrupt)
     with pytest.raises(KeyboardInterrupt):
         fit(adata, leakage=False)
     assert spide.get.results(adata).equals(spide.get.results(clean))

@@ -12,9 +12,10 @@ from scipy import sparse
 
 import spide_scverse as spide
 from spide_scverse._data import counts
-from spide_scverse._data.checks.counts import checked_counts
+from spide_scverse._data.checks.raw_counts import checked_counts
 from spide_scverse._data.features import is_control_probe
-from spide_scverse._fit import plan, scheduler
+from spide_scverse._fit import plan
+from spide_scverse._run import scheduler
 
 
 def with_stored_zeros_and_duplicates(matrix):

@@ -8,7 +8,7 @@ from helpers import analyse, assert_same_results, fit, niches
 from stored.make import first_rows
 
 import spide_scverse as spide
-from spide_scverse._data.store import FORMAT_VERSION
+from spide_scverse._data.stored.store import FORMAT_VERSION
 
 LABELS = {"type_0": "NK/T", "type_1": "CD8+ T\\x", "type_2": "γδ T $"}
 ARMS = {"control": "anti-PD1/CTLA4 ~ (a)", "treated": "I(1) + `b`"}

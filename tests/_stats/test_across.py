@@ -8,11 +8,10 @@ from hypothesis import strategies as st
 from scipy.linalg import block_diag
 from scipy.optimize import minimize
 
-from spide_scverse._fit.context import unit_design
 from spide_scverse._stats.across import across_patients
 from spide_scverse._stats.components import scoring_step, slope_variance
 from spide_scverse._stats.least_squares import Weighted, weigh
-from spide_scverse._stats.study import Regression
+from spide_scverse._stats.regressions import Regression, unit_design
 
 
 def contrasts(precision, slopes, rows, patient=None, paired=False, levels=None):
@@ -108,7 +107,7 @@ def test_weighing_adds_the_variance_between_patients():
     weighted = weigh(information[None], (information @ slopes[..., None])[None, ..., 0], variance)
     expected = (information.inverse() + variance.diag()).inverse()
     torch.testing.assert_close(weighted.precision[0], expected)
-    torch.testing.assert_close(weighted.slopes[0], (expected @ slopes[..., None])[..., 0])
+    torch.testing.assert_close(weighted.weighted_slopes[0], (expected @ slopes[..., None])[..., 0])
 
 
 def test_slope_variance_is_recovered():

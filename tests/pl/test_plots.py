@@ -9,7 +9,7 @@ from matplotlib.colors import to_hex
 from matplotlib.text import Text
 
 import spide_scverse as spide
-from spide_scverse.pl import _tissue
+from spide_scverse.pl import _panels
 
 MATH = r"$\nope$"
 
@@ -93,7 +93,7 @@ def test_niche_draws_a_section_to_scale(done, monkeypatch):
     np.testing.assert_allclose(ax.collections[0].get_array(), np.sort(density))
     np.testing.assert_allclose(ax.collections[0].get_offsets(), (xy - xy.min(0))[density.argsort()], atol=1e-5)
     assert f"{np.ptp(with_gid(ax, 'scale bar').get_xdata()):g} µm" in texts(ax.texts)
-    monkeypatch.setattr(_tissue, "MAX_POINTS", 100)
+    monkeypatch.setattr(_panels, "MAX_POINTS", 100)
     pixels = spide.pl.niche(done, niche="type_1", sigma=60, sections="P03-1").collections[0].get_array()
     assert pixels.size < own.sum() / 2 and pixels.mean() == pytest.approx(density.mean(), rel=0.1)
 

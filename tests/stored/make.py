@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 import spide_scverse as spide
-from spide_scverse._data.store import FORMAT_VERSION
+from spide_scverse._data.stored.store import FORMAT_VERSION
 
 TESTS = ["condition", "pooled", "celltype", "overall", "composition", "gene_sets", "regions"]
 

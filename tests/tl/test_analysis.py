@@ -7,8 +7,9 @@ from helpers import analyse, assert_recovered, assert_same_results, by_triplet, 
 from statsmodels.stats.multitest import multipletests
 
 import spide_scverse as spide
-from spide_scverse._data import store
-from spide_scverse._fit import plan, scheduler
+from spide_scverse._data.stored import store
+from spide_scverse._fit import plan
+from spide_scverse._run import scheduler
 
 
 def test_the_toy_cohort_at_the_defaults(capsys):

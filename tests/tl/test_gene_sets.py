@@ -7,8 +7,8 @@ from helpers import analyse, simulate
 from scipy import sparse
 
 import spide_scverse as spide
-from spide_scverse._data.gene_sets import read_gene_sets
-from spide_scverse._stats.sets import compare_sets
+from spide_scverse._data.nets import read_gene_sets
+from spide_scverse._stats.competitive import compare_sets
 
 WEAK = [f"gene_{number}" for number in range(30)]
 SETS = {"T cell activation": ["CD3E", "CD8A", "GZMB"], "NK/γδ": ["GZMB", "NKG7"]}

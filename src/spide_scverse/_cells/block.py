@@ -16,8 +16,7 @@ import torch
 from torch import Tensor
 
 from spide_scverse._arrays import Array, chunks
-from spide_scverse._cells.model import Coefficients, Design, Leak
-from spide_scverse._cells.workspace import workspace
+from spide_scverse._cells.cell_model import CellDesign, Coefficients, Leak
 
 LOG2_MEAN_LIMIT = 40
 Views = TypeVar("Views")
@@ -47,14 +46,14 @@ class Run:
 class Block:
     """The counts of a block of genes, with the model for them."""
 
-    design: Design
+    design: CellDesign
     counts: Tensor  # (slabs, length, genes), in the narrow type that they were read in
     totals: Tensor  # (strata, genes)
     leak: Leak | None = None
     measured: Tensor | None = None  # (strata, genes), for fits in which a stratum with no counts would still count
 
     @classmethod
-    def of(cls, design: Design, counts: Array, leak: Leak | None = None) -> Self:
+    def of(cls, design: CellDesign, counts: Array, leak: Leak | None = None) -> Self:
         """From counts (cells, genes)."""
         item = design.slabs.item
         padded = counts.take(item, 0, mode="clip")
@@ -78,10 +77,10 @@ class Block:
         """Values (slabs, ...) by run."""
         return values.split_with_sizes(self._slabs_per_run)
 
-    def scratch(self, name: str, n: int, cut: Callable[[Tensor], Views]) -> list[Views]:
-        """For each run, what `cut` makes of n arrays in the shape of its counts, all in the same workspace."""
+    def scratch(self, n: int, cut: Callable[[Tensor], Views]) -> list[Views]:
+        """For each run, what `cut` makes of n arrays in the shape of its counts, all in the same memory."""
         per_slab = self.counts.shape[1:]
-        memory = workspace(name, (n * max(self._slabs_per_run), *per_slab), self.counts.device)
+        memory = self.design.columns.new_empty((n * max(self._slabs_per_run), *per_slab))
         views = {size: cut(memory[: n * size].view(n, size, *per_slab)) for size in set(self._slabs_per_run)}
         return [views[size] for size in self._slabs_per_run]
 
@@ -125,7 +124,7 @@ class Block:
         by_slab = by_stratum.div_(math.log(2)).float().index_select(0, self.design.slabs.group)
         leaks = repeat(None) if self.leak is None else self.leak_factors(self.leak.rate)
         for run, coefficients, leak, (own, mean) in zip(
-            self.runs, self.split(by_slab), leaks, self.scratch("means", 2, Tensor.unbind), strict=False
+            self.runs, self.split(by_slab), leaks, self.scratch(2, Tensor.unbind), strict=False
         ):
             torch.baddbmm(run.padding, run.by_slot, coefficients, out=own)
             torch.exp2(torch.clamp(own, -LOG2_MEAN_LIMIT, LOG2_MEAN_LIMIT, out=own), out=own)

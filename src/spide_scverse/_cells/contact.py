@@ -4,7 +4,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from spide_scverse._arrays import Array, group_means, members
-from spide_scverse._threads import largest_first
+from spide_scverse._run.threads import largest_first
 
 NEIGHBOURS = 8
 MAX_LIBRARY_OVER_MEDIAN = 30

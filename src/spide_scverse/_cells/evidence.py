@@ -1,8 +1,6 @@
 """Reduce the cells of each unit to an information matrix and a score for the niches' slopes."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
 import numpy as np
@@ -12,13 +10,15 @@ from torch.nn.functional import embedding_bag
 
 from spide_scverse._arrays import Array, per_group
 from spide_scverse._cells.block import Block
-from spide_scverse._cells.model import Coefficients, Design
+from spide_scverse._cells.cell_model import CellDesign, Coefficients
 from spide_scverse._cells.packed import absorb_first, by_gene, unpack
 from spide_scverse._cells.slabs import Slabs
-from spide_scverse._cells.workspace import workspace
 
+# Enough to absorb an intercept that has no information.
 INTERCEPT_RIDGE = 1e-3
+# A patient's own slope on depth or a covariate is within about 1 of the shared one.
 NUISANCE_RIDGE = 1.0
+# The variance only sets weights, so it need not converge.
 TILE_VARIANCE_STEPS = 5
 
 
@@ -40,23 +40,17 @@ class Tiles:
     start: Array  # (tile slots + 1,): where each tile starts in `slot`
     device_start: Tensor
     columns: Tensor  # (1 + slopes, cells), in order of tile
-    of_slot: Tensor  # (the design's slabs, length): each cell's tile; the padding, which adds nothing, has the first
 
     @classmethod
-    def of(cls, tile: Array, stratum: Array, design: Design) -> Self:
+    def of(cls, tile: Array, stratum: Array, design: CellDesign) -> Self:
         """From each cell's tile, with tiles numbered in ascending order of stratum."""
         device = design.columns.device
         slabs = Slabs.of(per_group(tile, stratum), device)
         slot = np.flatnonzero(design.slabs.item.ravel() < len(tile))[np.argsort(tile, kind="stable")]
         sizes = np.append(np.bincount(tile), 0)[slabs.item.ravel()]
-        start, of_slot = np.append(0, np.cumsum(sizes)), np.zeros_like(design.slabs.item)
-        of_slot.flat[slot] = np.arange(len(sizes)).repeat(sizes)
-        slots, device_start, of_slots = (torch.as_tensor(values, device=device) for values in (slot, start, of_slot))
-        return cls(slabs, slots, start, device_start, design.columns.flatten(1)[:, slots], of_slots)
-
-    def add(self, totals: Tensor, slabs: slice, values: Tensor) -> None:
-        """Add the values (slabs, length, genes) of some of the design's slabs to their tiles' totals."""
-        totals.flatten(0, 1).index_add_(0, self.of_slot[slabs].flatten(), values.flatten(0, 1))
+        start = np.append(0, np.cumsum(sizes))
+        slots, device_start = (torch.as_tensor(values, device=device) for values in (slot, start))
+        return cls(slabs, slots, start, device_start, design.columns.flatten(1)[:, slots])
 
     def sums(self, values: Tensor, run: slice = slice(None), n_columns: int = 1) -> Tensor:
         """Tile sums of `values` (slabs, length, genes) times each leading column: (columns, slabs, length, genes)."""
@@ -77,9 +71,9 @@ class Tiles:
 def unit_evidence(block: Block, tiles: Tiles, fit: Coefficients, n_niches: int) -> Evidence:
     """One scoring step from the shared fit for each unit. The niches are the design's last columns."""
     design = block.design
-    tile_residual = block.totals.new_zeros((*tiles.slabs.item.shape, block.n_genes), dtype=torch.float32)
-    weights, information, score = working_values(block, fit, partial(tiles.add, tile_residual))
-    tile_weight = tiles.sums(weights)[0]
+    cells = working_values(block, fit)
+    weights, information, score = cells.weights, cells.information, cells.score
+    tile_weight, tile_residual = tiles.sums(weights)[0], tiles.sums(cells.residuals)[0]
     variance = _tile_variance(tile_weight, tile_residual, information[tiles.slabs.group, :1].float())
 
     n_columns = len(design.columns)
@@ -101,32 +95,35 @@ def unit_evidence(block: Block, tiles: Tiles, fit: Coefficients, n_niches: int) 
     return Evidence(information, by_gene(score) + shared.view(information.shape[:3]), variance.double())
 
 
-def working_values(
-    block: Block, at: Coefficients, take_residuals: Callable[[slice, Tensor], object] = lambda *_: None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each cell's weight, and each stratum's packed information and score for independent cells.
+@dataclass(frozen=True)
+class WorkingValues:
+    """The model linearised at some coefficients, with the cells taken for independent."""
 
-    The next call overwrites the weights. Residuals last for one run, so they are handed over with their slabs.
-    """
+    weights: Tensor  # (slabs, length, genes)
+    residuals: Tensor  # (slabs, length, genes), times the weights
+    information: Tensor  # (strata, pairs of columns, genes)
+    score: Tensor  # (strata, columns, genes)
+
+
+def working_values(block: Block, at: Coefficients) -> WorkingValues:
     design, dispersion = block.design, at.dispersion.float()
-    weights = workspace("weights", block.counts.shape, block.counts.device)
+    weights, residuals = (dispersion.new_empty(block.counts.shape) for _ in range(2))
     information, score = (design.slabs.zeros(n, block.n_genes) for n in (design.upper.shape[1], len(design.columns)))
-    one, scratch = dispersion.new_ones(()), block.scratch("terms", 1, Tensor.unbind)
-    parts = block.means(at), block.split(weights), scratch, block.products(design.upper)
-    for (run, own, mean), weight, (residual,), products in zip(*parts, strict=True):
+    one = dispersion.new_ones(())
+    parts = block.means(at), block.split(weights), block.split(residuals), block.products(design.upper)
+    for (run, own, mean), weight, residual, products in zip(*parts, strict=True):
         variance = torch.mul(torch.addcmul(one, mean, dispersion, out=weight), mean, out=weight)
         own_over_variance = torch.div(own, variance, out=weight)
         torch.mul(torch.sub(residual.copy_(run.counts), mean, out=residual), own_over_variance, out=residual)
         torch.mul(own_over_variance, own, out=weight)
         run.add(information, products.view(-1, *weight.shape[:2]).transpose(0, 1) @ weight)
         run.project(score, residual)
-        take_residuals(run.slabs, residual)
-    return weights, information, score
+    return WorkingValues(weights, residuals, information, score)
 
 
 def _pair_sums(values: Tensor) -> Tensor:
     """From (columns, slabs, length, genes), each slab's sums of products of columns (slabs, pairs, genes)."""
-    sizes, products = list(range(len(values), 0, -1)), workspace("terms", values.shape, values.device)
+    sizes, products = list(range(len(values), 0, -1)), torch.empty_like(values)
     packed = values.new_empty((sum(sizes), values.shape[1], values.shape[3]))
     for i, (row, sums) in enumerate(zip(values, packed.split_with_sizes(sizes), strict=True)):
         torch.sum(torch.mul(row, values[i:], out=products[i:]), 2, out=sums)
@@ -135,7 +132,7 @@ def _pair_sums(values: Tensor) -> Tensor:
 
 def _tile_variance(weight: Tensor, residual: Tensor, stratum_weight: Tensor) -> Tensor:
     """The variance of the tiles' intercepts for each gene, by weighted moments."""
-    exposure, excess, damping, damped = workspace("terms", (4, *weight.shape), weight.device).unbind()
+    exposure, excess, damping, damped = weight.new_empty((4, *weight.shape)).unbind()
     free = torch.div(weight, -stratum_weight.clamp_min(1e-20), out=exposure).add_(1).clamp_min_(0).mul_(weight)
     torch.square(residual, out=excess).sub_(free)
     exposure *= weight

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from spide_scverse._arrays import Array, shares
 from spide_scverse._cells.block import Block
+from spide_scverse._cells.cell_model import Coefficients
 from spide_scverse._cells.dispersion import Histogram
-from spide_scverse._cells.model import Coefficients
 from spide_scverse._cells.packed import unpack
 from spide_scverse._cells.solver import LEAK_RIDGE, Hessian, solve
 
@@ -59,7 +59,7 @@ def _profile_score(block: Block, at: Coefficients, n_cells: int) -> tuple[Tensor
     design, dispersion, pairs = block.design, at.dispersion.float(), block.design.slope_pairs
     projected = at.slopes.new_zeros((3, design.slabs.n_groups, len(design.columns), block.n_genes))
     products, direct = at.slopes.new_zeros((pairs.shape[1], block.n_genes)), design.slabs.zeros(2, block.n_genes)
-    one, scratch = dispersion.new_ones(()), block.scratch("terms", 6, lambda six: (*six.chunk(2), *six[:4]))
+    one, scratch = dispersion.new_ones(()), block.scratch(6, lambda six: (*six.chunk(2), *six[:4]))
     parts = block.means(at), block.leak_factors(one.expand(design.n_units)), block.products(pairs), scratch
     for (run, own, mean), factors, columns, views in zip(*parts, strict=True):
         terms, weighted, by_own, residual, by_rate, weight = views

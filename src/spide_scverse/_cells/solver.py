@@ -12,9 +12,8 @@ from torch.nn.functional import pad
 
 from spide_scverse._arrays import Array
 from spide_scverse._cells.block import Block
+from spide_scverse._cells.cell_model import Coefficients
 from spide_scverse._cells.dispersion import MAX_DISPERSION, MIN_DISPERSION, Histogram, dispersion_step
-from spide_scverse._cells.idle_threads import map_with_help
-from spide_scverse._cells.model import Coefficients
 from spide_scverse._cells.sums import Sums, accumulate
 
 # Enough to keep the optimum finite where a stratum has no counts or a column separates them, too little to move it.
@@ -23,10 +22,14 @@ RIDGE = 1e-3
 # Where leakage could explain all of a gene's counts, its own mean needs a firmer hold.
 LEAK_PSEUDO_COUNT = 0.5
 LEAK_RIDGE = 4.0
+# Firm enough to fix a slope.
 OFFSET_RIDGE = 1e9
+# On the log scale. Longer steps leave the range where the quadratic model holds.
 MAX_INTERCEPT_STEP = 2.0
 MAX_RMS_STEP = 1.0
+# No null slope among a million gets this far.
 RELEASE_Z = 6.0
+# As a share of the dispersion. A move this small changes errors by under 1%.
 SETTLED_DISPERSION = 0.02
 
 
@@ -117,12 +120,10 @@ def solve_bandwidths(
 ) -> list[Solution]:
     """Blocks that differ only in their last columns, the niches. They share a start, and the first pass from it."""
     start = _without_niches(blocks[0], histogram, n_niches)
-
-    def from_start(first_pass: tuple[Block, Sums]) -> Solution:
-        block, sums = first_pass
-        return solve(block, histogram, max_iter, tol, start, n_niches * hold, at_start=sums)
-
-    return map_with_help(from_start, zip(blocks, accumulate(blocks, start), strict=True))
+    return [
+        solve(block, histogram, max_iter, tol, start, n_niches * hold, at_start=sums)
+        for block, sums in zip(blocks, accumulate(blocks, start), strict=True)
+    ]
 
 
 def _without_niches(block: Block, histogram: Histogram, n_niches: int) -> Coefficients:

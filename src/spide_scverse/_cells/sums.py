@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from spide_scverse._cells.block import Block
-from spide_scverse._cells.model import Coefficients
+from spide_scverse._cells.cell_model import Coefficients
 from spide_scverse._cells.packed import unpack
 
 
@@ -29,7 +29,7 @@ def accumulate(blocks: Sequence[Block], at: Coefficients, curvature: tuple[Tenso
     projected = [zeros((n_terms, design.slabs.n_groups, len(design.columns), first.n_genes)) for _ in blocks]
     products, factors = [zeros((pairs.shape[1], first.n_genes)) for _ in blocks], [b.products(pairs) for b in blocks]
     one, by_run = dispersion.new_ones(()), dispersion.new_empty((len(first.runs), 4, first.n_genes))
-    scratch = first.scratch("terms", 4, lambda four: (four, *four, four[:n_terms], four[1].flatten(0, 1)))
+    scratch = first.scratch(4, lambda four: (four, *four, four[:n_terms], four[1].flatten(0, 1)))
     for number, ((run, own, mean), views, totals) in enumerate(zip(first.means(at), scratch, by_run, strict=True)):
         terms, residual, observed, log_gap, weight, for_mean, observed_by_slot = views
         inflation = torch.addcmul(one, mean, dispersion, out=weight)

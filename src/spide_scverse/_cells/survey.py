@@ -1,40 +1,18 @@
 """Two passes over all the counts, for what a block of genes cannot know: library sizes, depths and type profiles."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar
-
 import numpy as np
 from scipy import sparse
 
 from spide_scverse._arrays import Array
-
-Result = TypeVar("Result")
-
-
-class Counts(Protocol):
-    """A picklable source of counts, cells by genes."""
-
-    @property
-    def shape(self) -> tuple[int, int]: ...
-
-    @property
-    def dtype(self) -> np.dtype[Any]: ...
-
-    @property
-    def is_lazy(self) -> bool:
-        """Whether a copy of the source carries no counts, only the way to them."""
-
-    def map(self, function: Callable[[slice, slice, sparse.csr_array], Result]) -> Iterator[Result]:
-        """Apply a function to the cells, genes and counts of pieces that cover the matrix once."""
-
-    def read(self, selections: Sequence[tuple[Array, Array]]) -> list[Array]:
-        """The dense counts of each (cells, genes), in one pass. Genes ascend through selections of the same cells."""
+from spide_scverse._model.cohort import Counts
 
 
 def libraries(counts: Counts, is_gene: Array) -> Array:
-    """Each cell's sum over the genes in a mask, or in each column of masks."""
+    """Each cell's sum of absolute values over the genes in a mask, or in each column of masks."""
     library = np.zeros((counts.shape[0], *is_gene.shape[1:]))
-    for cells, sums in counts.map(lambda cells, genes, piece: (cells, piece @ is_gene[genes].astype(float))):
+    for cells, sums in counts.map(
+        lambda cells, genes, piece: (cells, _magnitudes(piece) @ is_gene[genes].astype(float))
+    ):
         library[cells] += sums
     return library
 
@@ -50,17 +28,13 @@ def group_totals(counts: Counts, group: Array, n_groups: int) -> Array:
 def libraries_and_totals(
     counts: Counts, is_gene: Array, group: Array, n_groups: int, section: Array
 ) -> tuple[Array, Array, Array]:
-    """Both in one pass, and whether each section has a count of each gene. A negative section is none.
-
-    Scaled values, which least squares takes, count towards a library by their size.
-    """
+    """Both in one pass, and whether each section has a count of each gene. A negative section is none."""
     seen = np.zeros((section.max() + 2, counts.shape[1]), bool)
 
     def add_up(cells: slice, genes: slice, piece: sparse.csr_array) -> tuple[slice, slice, Array, Array, Array]:
         first = section[cells] * counts.shape[1] + genes.start
         seen.ravel()[first.repeat(np.diff(piece.indptr)) + piece.indices] = True
-        magnitudes = abs(piece) if piece.data.min(initial=0) < 0 else piece
-        return cells, genes, magnitudes @ is_gene[genes].astype(float), *_group_sums(piece, group[cells])
+        return cells, genes, _magnitudes(piece) @ is_gene[genes].astype(float), *_group_sums(piece, group[cells])
 
     library, totals = np.zeros(counts.shape[0]), np.zeros((n_groups + 1, counts.shape[1]))
     for cells, genes, sizes, present, sums in counts.map(add_up):
@@ -88,6 +62,11 @@ def depths_and_detection(counts: Counts, cell_type: Array, gene_weights: Array) 
         depth[cells] += sums
         by_gene[..., genes] += of_piece
     return depth, by_gene[0], by_gene[1]
+
+
+def _magnitudes(piece: sparse.csr_array) -> sparse.csr_array:
+    """Scaled values, which least squares takes, count towards a library by their size."""
+    return abs(piece) if piece.data.min(initial=0) < 0 else piece
 
 
 def _group_sums(piece: sparse.csr_array, group: Array) -> tuple[Array, Array]:

@@ -7,13 +7,15 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from spide_scverse._arrays import each_field
 from spide_scverse._cells.block import Block
+from spide_scverse._cells.cell_model import Coefficients
 from spide_scverse._cells.evidence import working_values
-from spide_scverse._cells.model import Coefficients
 from spide_scverse._cells.packed import by_gene, unpack
-from spide_scverse._cells.workspace import workspace
 
+# On the log scale. A longer step leaves the range where the quadratic model holds.
 MAX_RMS_STEP = 1.5
+# A unit with no counts has an intercept far below, from which steps would be slow.
 MAX_START_BELOW_MEAN = 3.0
 
 
@@ -32,16 +34,13 @@ class UnitFit:
     def at(cls, block: Block, coefficients: Tensor, dispersion: Tensor) -> Self:
         by_unit = coefficients.permute(1, 2, 0).contiguous()
         at = Coefficients(by_unit[:, 0], by_unit[:, 1:], dispersion)
-        residuals = workspace("residuals", block.counts.shape, block.counts.device)
-        weights, packed, score = working_values(block, at, residuals.__setitem__)
-        scale = working_dispersion(block, residuals.square_().div_(weights))
-        information = unpack(_where_measured(block, packed / scale))
-        weighted_slopes = by_gene(_where_measured(block, score / scale)) + (information * coefficients[:, :, None]).sum(
-            -1
-        )
-        return cls(
-            coefficients, dispersion, information, weighted_slopes, scale, torch.zeros_like(scale, dtype=torch.bool)
-        )
+        cells = working_values(block, at)
+        scale = working_dispersion(block, cells.residuals.square_().div_(cells.weights))
+        information = unpack(_where_measured(block, cells.information / scale))
+        score = by_gene(_where_measured(block, cells.score / scale))
+        weighted_slopes = score + (information * coefficients[:, :, None]).sum(-1)
+        converged = torch.zeros_like(scale, dtype=torch.bool)
+        return cls(coefficients, dispersion, information, weighted_slopes, scale, converged)
 
     @classmethod
     def from_shared(cls, block: Block, fit: Coefficients) -> Self:
@@ -52,7 +51,7 @@ class UnitFit:
         return cls.at(block, coefficients, fit.dispersion)
 
     def __getitem__(self, genes: Tensor) -> Self:
-        return type(self)(*(values[genes] for values in vars(self).values()))
+        return each_field(self, lambda values: values[genes])
 
 
 def working_dispersion(block: Block, squared_residuals: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""AnnData and SpatialData in, the checks, count blocks, and the stored format."""
+"""AnnData and SpatialData in: the checks, the count readers and the stored format. No part of a fit runs here."""

@@ -8,7 +8,7 @@ from anndata import AnnData
 
 from spide_scverse._arrays import Array
 from spide_scverse._data.masks import label_centroids
-from spide_scverse._data.table import Data, column, labels, text
+from spide_scverse._data.obs import Data, column, labels, text
 from spide_scverse._messages import listed, require_known
 
 SHARED_SYSTEMS = "the coordinate systems that all the table's elements have"

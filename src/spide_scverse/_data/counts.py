@@ -10,7 +10,7 @@ import zarr
 from scipy import sparse
 
 from spide_scverse._arrays import Array, chunks
-from spide_scverse._threads import in_threads
+from spide_scverse._run.threads import in_threads
 
 CHUNK_ELEMENTS = 2**21
 LAZY_ELEMENTS = 2**23

@@ -10,18 +10,21 @@ from formulaic import model_matrix
 
 from spide_scverse._arrays import Array, group_codes, per_group
 from spide_scverse._data import limits
-from spide_scverse._data.checks import design as checks
-from spide_scverse._data.table import in_natural_order
+from spide_scverse._data.checks import replicates as checks
+from spide_scverse._data.obs import in_natural_order
 from spide_scverse._data.variables import is_labels, reference_first
-from spide_scverse._fit.cohort import Settings
-from spide_scverse._fit.record import Exclusion
-from spide_scverse._stats.study import Contrast, Study
+from spide_scverse._model.notes import Exclusion, Note
+from spide_scverse._model.settings import Settings
+from spide_scverse._model.study import Contrast, Study
 
+# Fewer pairs leave under two degrees of freedom within patients.
 MIN_PAIRS = 3
 
 
 @dataclass(frozen=True)
-class Design:
+class StudyCells:
+    """The study, and each cell's place in it."""
+
     settings: Settings  # with the references that were chosen
     study: Study
     unit: Array  # (cells,)
@@ -29,10 +32,10 @@ class Design:
     covariates: Array  # (cells, columns)
     cell_covariates: list[str]
     exclusions: list[Exclusion]
-    notes: list[str]
+    notes: list[Note]
 
 
-def read_design(cells: pd.DataFrame, names: dict[str, str], piece: Array, settings: Settings) -> Design:
+def read_design(cells: pd.DataFrame, names: dict[str, str], piece: Array, settings: Settings) -> StudyCells:
     """`piece` is each cell's connected section, or -1 for a cell that has no niches."""
     factors = [name for name in ("condition", "group") if name in cells]
     labelled = (piece >= 0) & cells[["sample", *factors]].notna().all(axis=1).to_numpy()
@@ -59,13 +62,16 @@ def read_design(cells: pd.DataFrame, names: dict[str, str], piece: Array, settin
     cell_columns = np.zeros((len(cells), sum(matrix.shape[1] for matrix in matrices.values())))
     cell_columns[complete] = np.column_stack([cell_columns[complete, :0], *matrices.values()])
     notes = [
-        f"The covariate {names[name]!r} is fitted per {'patient' if name in per_patient else 'cell'}, as "
-        + (f"{cells[name].nunique()} levels." if is_labels(cells[name]) else "a number.")
+        Note(
+            "patient covariate" if name in per_patient else "cell covariate",
+            [names[name]],
+            cells[name].nunique() if is_labels(cells[name]) else None,
+        )
         for name in covariates
     ]
-    notes += [f"{c.name!r} is compared within patients." for c in study.contrasts if c.paired]
+    notes += [Note("paired", [contrast.name]) for contrast in study.contrasts if contrast.paired]
     missing = _missing(cells[piece >= 0], names)
-    return Design(settings, study, unit, stratum, cell_columns, list(matrices), missing, notes)
+    return StudyCells(settings, study, unit, stratum, cell_columns, list(matrices), missing, notes)
 
 
 def _codes(frame: pd.DataFrame) -> list[Array]:

@@ -8,8 +8,8 @@ import numpy as np
 from anndata import AnnData
 
 from spide_scverse._arrays import Array
-from spide_scverse._fit.record import Exclusion
 from spide_scverse._messages import listed, require_known
+from spide_scverse._model.notes import Exclusion
 
 CONTROL_PROBE = re.compile(
     r"NegPrb|Negative[-_ ]?\d|NegControl|SystemControl|FalseCode|Blank[-_ \d]|(Unassigned|Deprecated)Codeword"

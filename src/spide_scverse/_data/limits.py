@@ -32,5 +32,5 @@ COEFFICIENTS = Limit(
 COUNT = Limit(2**24, "counts of one gene in one cell", "Pass raw counts with `layer=`.")
 GENE_SETS = Limit(100_000, "gene sets", "Test one collection at a time.")
 REGIONS = Limit(100, "regions", "`groupby` should name regions of tissue, not cells.")
-BLOCKS = Limit(2_000, "blocks", "Use a smaller `n_blocks`, or fewer sections.")
+SPATIAL_BLOCKS = Limit(2_000, "blocks", "Use a smaller `n_blocks`, or fewer sections.")
 FIELD_SECTIONS = Limit(100, "sections", "Use method='score', with the patients in `sample_key`.")

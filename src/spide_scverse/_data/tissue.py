@@ -12,19 +12,21 @@ from anndata import AnnData
 from spide_scverse._arrays import Array, bounds, members
 from spide_scverse._cells.geometry import cell_spacing, islands, touching_sections
 from spide_scverse._data import limits
-from spide_scverse._data.blocks import read_sections
-from spide_scverse._data.checks import coordinates as checks
+from spide_scverse._data.checks import scale as checks
 from spide_scverse._data.checks.overlap import check_no_overlap
 from spide_scverse._data.coordinates import from_obsm
-from spide_scverse._data.table import fingerprint, labels, text, texts
-from spide_scverse._messages import listed, require_known
-from spide_scverse._threads import largest_first
+from spide_scverse._data.obs import fingerprint, labels, text, texts
+from spide_scverse._data.sections import read_sections
+from spide_scverse._messages import require_known
+from spide_scverse._model.niche import Niche
+from spide_scverse._model.notes import Note
+from spide_scverse._run.threads import largest_first
 
 
 @dataclass(frozen=True)
 class Tissue:
     position: Array  # (cells, 3): x and y in µm from the piece's corner, and the piece; NaN for cells left out
-    notes: list[str]
+    notes: list[Note]
 
 
 def piece_codes(position: Array) -> Array:
@@ -45,8 +47,8 @@ def niche_fingerprint(
     return fingerprint(*read_labels(adata, cluster_key, library_key), *position.T, *original)
 
 
-def merge_types(types: list[str], merge: Mapping[Any, Any] | None) -> tuple[list[str], list[int]]:
-    """The niches' names, and the niche that each type counts towards."""
+def type_niches(types: list[str], merge: Mapping[Any, Any] | None) -> list[Niche]:
+    """A niche for each type, or for each merge of types."""
     target: dict[str, str] = {}
     for name, parts in (merge or {}).items():
         require_known(texts(parts) or [], types, "merge", "the cell types")
@@ -55,10 +57,11 @@ def merge_types(types: list[str], merge: Mapping[Any, Any] | None) -> tuple[list
                 raise ValueError(f"`merge` puts {part!r} in both {target[part]!r} and {text(name)!r}. Choose one.")
     if clashes := [name for name in target.values() if name in types and name not in target]:
         raise ValueError(f"`merge` reuses the name of the cell type {clashes[0]!r}. Add it to that merge, or rename.")
-    merged = [target.get(name, name) for name in types]
-    names = list(dict.fromkeys(merged))
-    limits.NICHES.check(len(names), "This analysis")
-    return names, [names.index(name) for name in merged]
+    counted: dict[str, list[str]] = {}
+    for name in types:
+        counted.setdefault(target.get(name, name), []).append(name)
+    limits.NICHES.check(len(counted), "This analysis")
+    return [Niche(name, parts) for name, parts in counted.items()]
 
 
 def read_tissue(
@@ -94,10 +97,7 @@ def read_tissue(
 
     notes = []
     if split := [name for name, pieces in zip(sections, split_up, strict=True) if len(pieces) > 1]:
-        notes.append(f"Separate islands of tissue are treated as sections of their own in: {listed(split)}.")
+        notes.append(Note("islands", split))
     if (touching := touching_sections(xy, list(sections.values()), spacing)).any():
-        notes.append(
-            f"These sections touch: {listed(np.array(list(sections))[touching])}. Niches stop at their borders; if "
-            "they are fields of view of one piece of tissue, give `library_key` the column that names that piece."
-        )
+        notes.append(Note("touching", np.array(list(sections))[touching].tolist()))
     return Tissue(position, notes)

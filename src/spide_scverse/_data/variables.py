@@ -7,9 +7,9 @@ from pandas.api.types import is_bool_dtype, is_integer_dtype, is_numeric_dtype
 
 from spide_scverse._arrays import Array
 from spide_scverse._data import limits
-from spide_scverse._data.table import as_labels, column, identifiers, in_natural_order, labels
-from spide_scverse._fit.cohort import Settings
+from spide_scverse._data.obs import as_labels, column, identifiers, in_natural_order, labels
 from spide_scverse._messages import listed, require_known
+from spide_scverse._model.settings import Settings
 
 MAX_INTEGER_CODES = 12
 

@@ -1,1 +1,1 @@
-"""The scheduler (a pilot, gene blocks, the gather), its record, and the tables made from that record."""
+"""From a cohort to the record of a fit. Start reading at driver.py."""

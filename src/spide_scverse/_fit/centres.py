@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from spide_scverse._arrays import Array, members
-from spide_scverse._fit.record import Fit, Status
+from spide_scverse._model.record import Fit, Status
+from spide_scverse._run.threads import largest_first
 from spide_scverse._stats.centring import typical
 from spide_scverse._stats.markers import marker_trend
-from spide_scverse._threads import largest_first
 
 
 def centred(fit: Fit, n_jobs: int) -> Fit:

@@ -1,19 +1,24 @@
-"""What the blocks of an index type are given."""
+"""What the work on a block of genes is given."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from spide_scverse._arrays import Array
-from spide_scverse._fit.cohort import Settings
-from spide_scverse._fit.index_cells import IndexCells
+from spide_scverse._cells.index_cells import IndexCells
+from spide_scverse._model.settings import Settings
+from spide_scverse._model.study import Study
 from spide_scverse._stats.least_squares import UnitDesign
-from spide_scverse._stats.study import Regression, Study, condition_regression, pooled_regression
+from spide_scverse._stats.regressions import condition_regression, pooled_regression, unit_design
 
 
 @dataclass(frozen=True)
 class Context:
+    """What is the same for all the genes of an index type."""
+
     cells: IndexCells
     study: Study
     settings: Settings
@@ -23,10 +28,13 @@ class Context:
 
     def unit_designs(self, bandwidth: int) -> list[UnitDesign]:
         """The pooled design, then one for each contrast."""
-        study, units, level = self.study, self.cells.units, self.cells.niches[bandwidth].level
-        conditions = (condition_regression(study, contrast, units, level)[0] for contrast in study.contrasts)
+        study, units, mean_niche = self.study, self.cells.units, self.cells.niches[bandwidth].mean
+        conditions = (condition_regression(study, contrast, units, mean_niche)[0] for contrast in study.contrasts)
         regressions = pooled_regression(study, units), *conditions
-        return [unit_design(regression, level.shape[1], self.device) for regression in regressions]
+        return [unit_design(regression, self.cells.n_niches, self.device) for regression in regressions]
+
+    def tensor(self, values: Any) -> Tensor:
+        return torch.tensor(values, device=self.device)
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,7 @@ class Genes:
     """Some genes of an index type."""
 
     counts: Array  # (index cells, genes)
+    positions: Array  # (genes,), in the panel
     profile: Array  # (units, types, genes)
     measured: Array  # (units, genes)
 
@@ -41,7 +50,9 @@ class Genes:
         positions = np.arange(self.counts.shape[1])[genes]
         if len(positions) == self.counts.shape[1]:
             return self
-        return Genes(self.counts.take(positions, 1), self.profile[..., genes], self.measured[:, genes])
+        return Genes(
+            self.counts.take(positions, 1), self.positions[genes], self.profile[..., genes], self.measured[:, genes]
+        )
 
 
 @dataclass(frozen=True)
@@ -51,13 +62,3 @@ class Shared:
     leak_rate: Array  # (units,)
     variances: Array | None = None  # (bandwidths, 1 + niches): between units, of the intercept and of each slope
     pilot: Array | None = None  # until there are variances: the positions of the genes that are to set them
-
-
-def unit_design(regression: Regression, n_niches: int = 1, device: torch.device | str = "cpu") -> UnitDesign:
-    levels = np.zeros((len(regression.columns), n_niches, len(regression.levels)))
-    for number, (niche, values) in enumerate(regression.levels.items()):
-        levels[:, niche, number] = values
-    columns = regression.columns
-    arrays = levels, columns, np.arange(levels.shape[-1] + columns.shape[1] * n_niches)[-n_niches:], regression.patient
-    dense, per_niche, tested, patient = (torch.as_tensor(array, device=device) for array in arrays)
-    return UnitDesign(dense, per_niche, tested, patient, regression.paired)

@@ -1,64 +1,49 @@
 """Put the blocks together into the record of a fit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
 
 import numpy as np
 import pandas as pd
+import torch
 
-from spide_scverse._arrays import Array, join, membership, middle
-from spide_scverse._fit.blocks import Estimates
-from spide_scverse._fit.cohort import Cohort, Method, Settings
+from spide_scverse._arrays import Array, each_field, join, membership
+from spide_scverse._cells.index_cells import IndexCells
 from spide_scverse._fit.context import Shared
-from spide_scverse._fit.flat import IndexResponses, celltype_responses, overall_responses
-from spide_scverse._fit.index_cells import IndexCells
-from spide_scverse._fit.levels import Levels
-from spide_scverse._fit.plan import IndexPlan, Plan
-from spide_scverse._fit.record import Fit, GeneFits, IndexFits
-from spide_scverse._stats.study import Study, condition_regression
+from spide_scverse._fit.flat import IndexResponses, overall_responses
+from spide_scverse._fit.pseudobulk import Pseudobulk
+from spide_scverse._fit.stream import Stream
+from spide_scverse._model.cohort import Cohort
+from spide_scverse._model.niche import names_of
+from spide_scverse._model.record import Estimates, Fit, GeneFits, IndexFits, Slopes
+from spide_scverse._model.study import Study
+from spide_scverse._run.threads import torch_threads
+from spide_scverse._stats.regressions import condition_regression
 
 
 @dataclass(frozen=True)
-class IndexResult:
-    """What follows from the pilot of an index type, and each block's genes and estimates."""
-
+class BlockResult:
+    genes: Array  # positions in the panel
+    slopes: Slopes
+    intercepts: Estimates  # (genes, contrasts - 1, 1 or 0): the flat responses, where the method estimates its own
     shared: Shared
-    fit: IndexFits
-    flat: IndexResponses
-    genes: list[Array]
-    estimates: list[Estimates]
-
-    @classmethod
-    def of(
-        cls,
-        cohort: Cohort,
-        index: IndexPlan,
-        method: Method,
-        shared: Shared,
-        levels: Levels,
-        genes: Array,
-        estimates: Estimates,
-    ) -> Self:
-        """With the levels of all the fitted genes, and the first block."""
-        fit = _index_fit(cohort, index.cells, shared)
-        if method != "mixed":
-            fit.variances[:, 0] = levels.variance
-        flat = IndexResponses.of(cohort.study, index.cells, index.fitted, levels)
-        return cls(shared, fit, flat, [genes], [estimates])
 
 
-def assemble(cohort: Cohort, plan: Plan, settings: Settings, results: list[IndexResult]) -> Fit:
-    """The record, with nothing centred but the flat responses."""
-    gene_fits, flat = zip(*map(partial(_index_type, plan, settings), range(len(results)), results), strict=True)
+def assemble(stream: Stream, results: list[list[BlockResult]]) -> Fit:
+    """The record, from the blocks of each index type. Nothing is centred yet but the flat responses."""
+    cohort, plan, settings = stream.cohort, stream.plan, stream.settings
+    with torch_threads(stream.resources.n_jobs) as workers:
+        gene_fits, index_fits, flat = zip(
+            *workers.map(partial(_index_type, stream), range(len(results)), results), strict=True
+        )
     return Fit(
         method=settings.method,
         gene_names=cohort.genes,
         is_gene=cohort.is_gene,
         type_names=cohort.types,
-        niche_names=cohort.niches,
+        niches=cohort.niches,
         sigmas=np.array(settings.sigmas),
-        niche_reported=np.isin(cohort.niches, settings.niche or cohort.niches),
+        niche_reported=np.isin(names_of(cohort.niches), settings.niche or names_of(cohort.niches)),
         units=cohort.study.units,
         contrasts=_contrasts(cohort.study),
         arms=_arms(cohort.study),
@@ -66,10 +51,9 @@ def assemble(cohort: Cohort, plan: Plan, settings: Settings, results: list[Index
         gene_totals=abs(plan.totals).sum(1),
         type_totals=plan.type_totals,
         measured=plan.measured,
-        niche_of_type=cohort.niche_of_type,
         genes=join(gene_fits),
-        index=join([result.fit for result in results], np.stack),
-        celltype=celltype_responses(flat),
+        index=join(index_fits, np.stack),
+        celltype=join([one.responses for one in flat]),
         overall=overall_responses(flat, len(cohort.genes)),
         centring=plan.centring,
         centre=np.empty(0),
@@ -79,12 +63,33 @@ def assemble(cohort: Cohort, plan: Plan, settings: Settings, results: list[Index
     )
 
 
-def _index_type(plan: Plan, settings: Settings, number: int, result: IndexResult) -> tuple[GeneFits, IndexResponses]:
-    index, order = plan.index[number], np.argsort(np.concatenate(result.genes))
-    estimates = {name: values[order] for name, values in vars(join(result.estimates)).items()}
-    mixed = estimates.pop("flat")[:, 1:, middle(settings.sigmas)]
-    flat = result.flat.finished(index.background, plan.centring, settings.method, mixed)
-    return _gene_fits(number, index, index.fitted, estimates), flat
+@torch.inference_mode()
+def _index_type(stream: Stream, number: int, blocks: list[BlockResult]) -> tuple[GeneFits, IndexFits, IndexResponses]:
+    cohort, plan, index, shared = stream.cohort, stream.plan, stream.plan.index[number], blocks[0].shared
+    genes, order = index.fitted, np.argsort(np.concatenate([block.genes for block in blocks]))
+    gene_fits = GeneFits(
+        **vars(each_field(join([block.slopes for block in blocks]), lambda values: values[order])),
+        index=np.full(len(genes), number, np.int32),
+        gene=genes.astype(np.int32),
+        reported=np.isin(genes, index.reported),
+        background=np.isin(genes, index.background),
+        mean_count=index.mean_count[genes].astype(np.float32),
+        detected=index.detected[genes].astype(np.float32),
+    )
+    index_fit, pseudobulk = (
+        _index_fit(cohort, index.cells, shared),
+        Pseudobulk.of(cohort, plan, index, shared.leak_rate, genes),
+    )
+    flat, intercepts = (
+        IndexResponses.of(cohort.study, index.cells, genes, pseudobulk),
+        join([b.intercepts for b in blocks]),
+    )
+    if intercepts.estimate.shape[-1]:
+        own = each_field(intercepts, lambda values: values[order, :, 0].astype(float))
+        flat = replace(flat, responses=replace(flat.responses, **vars(own)))
+    else:
+        index_fit.variances[:, 0] = pseudobulk.variance
+    return gene_fits, index_fit, flat.finished(index.background, plan.centring, stream.settings.rules.min_df)
 
 
 def _contrasts(study: Study) -> pd.DataFrame:
@@ -97,18 +102,6 @@ def _contrasts(study: Study) -> pd.DataFrame:
 def _arms(study: Study) -> Array:
     nobody = np.zeros(len(study.units), bool)
     return np.array([(nobody, nobody), *((c.reference, c.other) for c in study.contrasts)])
-
-
-def _gene_fits(number: int, index: IndexPlan, genes: Array, estimates: dict[str, Array]) -> GeneFits:
-    return GeneFits(
-        index=np.full(len(genes), number, np.int32),
-        gene=genes.astype(np.int32),
-        reported=np.isin(genes, index.reported),
-        background=np.isin(genes, index.background),
-        mean_count=index.mean_count[genes].astype(np.float32),
-        detected=index.detected[genes].astype(np.float32),
-        **estimates,
-    )
 
 
 def _index_fit(cohort: Cohort, cells: IndexCells, shared: Shared) -> IndexFits:
@@ -125,10 +118,9 @@ def _index_fit(cohort: Cohort, cells: IndexCells, shared: Shared) -> IndexFits:
         return np.bincount(cells.units, values, len(study.units)).astype(values.dtype)
 
     sd = np.stack([niches.sd for niches in cells.niches])
-    shift = [[condition_regression(study, c, cells.units, n.level)[1] for n in cells.niches] for c in study.contrasts]
+    shift = [[condition_regression(study, c, cells.units, n.mean)[1] for n in cells.niches] for c in study.contrasts]
     return IndexFits(
         cell_type=np.array(cells.cell_type),
-        own_niche=cohort.niche_of_type[cells.cell_type],
         n_cells=in_study(np.bincount(cells.unit)),
         leak_rate=in_study(shared.leak_rate),
         mean_reach=cells.reach.mean(0),

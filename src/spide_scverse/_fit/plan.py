@@ -8,14 +8,15 @@ import numpy as np
 
 from spide_scverse._arrays import Array, members
 from spide_scverse._cells.contact import reach
+from spide_scverse._cells.index_cells import IndexCells
 from spide_scverse._cells.survey import depths_and_detection, libraries, libraries_and_totals
-from spide_scverse._fit.cohort import Cohort, Settings
-from spide_scverse._fit.index_cells import IndexCells
-from spide_scverse._fit.panel import MIN_GENES, counts_outside, measured_genes
-from spide_scverse._fit.record import Exclusion
+from spide_scverse._fit.panel import MIN_GENES, check_enough_genes, counts_outside, measured_genes
 from spide_scverse._messages import listed
+from spide_scverse._model.cohort import Cohort
+from spide_scverse._model.notes import Exclusion
+from spide_scverse._model.settings import Settings
+from spide_scverse._run.threads import largest_first
 from spide_scverse._stats.centring import FADE_GENES, FADE_PICKED_GENES
-from spide_scverse._threads import largest_first
 
 PILOT_GENES = 256
 LEAK_GENES = 64
@@ -131,6 +132,21 @@ def make_plan(cohort: Cohort, settings: Settings, n_jobs: int) -> Plan:
         n_depth_genes=n_depth_genes if given_depth is None else None,
         exclusions=exclusions,
     )
+
+
+def plan_new_fit(cohort: Cohort, settings: Settings, n_jobs: int) -> Plan:
+    plan = make_plan(cohort, settings, n_jobs)
+    if plan.n_depth_genes is not None:
+        check_enough_genes(plan.n_depth_genes)
+        plan = without_narrow_types(plan, cohort.types)
+    check_something_to_fit(plan)
+    return plan
+
+
+def check_something_to_fit(plan: Plan) -> None:
+    if not plan.index:
+        reasons = "; ".join(f"{left.name}: {left.reason}" for left in plan.exclusions if left.kind == "index type")
+        raise ValueError(f"No index type can be fitted ({reasons}). Use coarser types, or lower the thresholds.")
 
 
 def without_narrow_types(plan: Plan, types: list[str]) -> Plan:

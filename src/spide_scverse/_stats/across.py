@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from spide_scverse._arrays import join
+from spide_scverse._arrays import Array, join
+from spide_scverse._model.record import Estimates
 from spide_scverse._stats.least_squares import UnitDesign, Weighted, gene_chunks, least_squares, per_patient
 
 
@@ -19,6 +20,15 @@ class Contrasts:
     variance: Tensor  # (genes, tests)
     df: Tensor  # (genes, tests)
     errors: Tensor  # (genes, tests, patients): each patient's part in the error; their squares sum to the sandwich
+
+    def estimates(self) -> Estimates:
+        return Estimates(
+            self.estimate.cpu().numpy(), *(v.cpu().numpy() for v in (self.model_variance, self.variance, self.df))
+        )
+
+
+def to_numpy(values: Tensor) -> Array:
+    return values.float().cpu().numpy()
 
 
 def across_patients(weighted: Weighted, design: UnitDesign, with_df: bool = True) -> Contrasts:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from spide_scverse._arrays import chunks
 
+# A few such arrays fit a CPU's cache, or keep a GPU busy.
 CHUNK_ELEMENTS = {"cpu": 2**19, "cuda": 2**26}
 
 
@@ -16,10 +17,10 @@ class Weighted:
     """Each unit's evidence once slopes are allowed to vary between units."""
 
     precision: Tensor  # (genes, units, niches, niches)
-    slopes: Tensor  # (genes, units, niches): the precision times the unit's own slopes
+    weighted_slopes: Tensor  # (genes, units, niches): the precision times the unit's own slopes
 
     def __getitem__(self, index: slice | tuple[slice, Tensor]) -> "Weighted":
-        return Weighted(self.precision[index], self.slopes[index])
+        return Weighted(self.precision[index], self.weighted_slopes[index])
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,8 @@ class UnitDesign:
         """(genes, coefficients, coefficients)"""
         n_genes, n_columns, (n_niches, n_dense) = len(precision), self.per_niche.shape[1], self.dense.shape[-2:]
         pairs = (self.per_niche[:, None] * self.per_niche[..., None]).flatten(1).T.expand(n_genes, -1, -1)
-        blocks = torch.bmm(pairs, precision.flatten(2)).view(n_genes, n_columns, n_columns, n_niches, n_niches)
-        information = blocks.transpose(2, 3).reshape(n_genes, n_columns * n_niches, n_columns * n_niches)
+        by_pair = torch.bmm(pairs, precision.flatten(2)).view(n_genes, n_columns, n_columns, n_niches, n_niches)
+        information = by_pair.transpose(2, 3).reshape(n_genes, n_columns * n_niches, n_columns * n_niches)
         if n_dense:
             border = self.total(precision @ self.dense)
             information = torch.cat([border.mT, torch.cat([border[:, n_dense:], information], 2)], 1)
@@ -116,15 +117,15 @@ def weigh(information: Tensor, weighted_slopes: Tensor, slope_variance: Tensor) 
 def mean_slopes(weighted: Weighted) -> Tensor:
     """The precision-weighted mean of the units' slopes (genes, niches)."""
     root = _inverse_root(weighted.precision.sum(1))[0]
-    return (weighted.slopes.sum(1, keepdim=True) @ root @ root.mT)[:, 0]
+    return (weighted.weighted_slopes.sum(1, keepdim=True) @ root @ root.mT)[:, 0]
 
 
 def least_squares(weighted: Weighted, design: UnitDesign) -> LeastSquares:
     design = _within_patients(weighted, design) if design.paired else design
     root, estimable = _inverse_root(design.information(weighted.precision))
-    coefficients = root @ (root.mT @ design.total(weighted.slopes[..., None]))
+    coefficients = root @ (root.mT @ design.total(weighted.weighted_slopes[..., None]))
     fitted = design.times(coefficients)
-    residual = weighted.slopes - (weighted.precision * fitted).sum(2)
+    residual = weighted.weighted_slopes - (weighted.precision * fitted).sum(2)
     return LeastSquares(design, root, estimable, coefficients[..., 0], fitted[..., 0], residual)
 
 

@@ -33,3 +33,6 @@ def marker_trend(estimate: Array, variance: Array, loading: Array) -> float:
         trend += float((weight * x) @ z / information)
         error = float(np.sqrt(max(((weight * x * z) ** 2).sum(), information)) / information)
     return trend * float(np.interp(abs(trend) / error, (MIN_Z, 2 * MIN_Z), (0, 1)))
+
+
+MIN_PLAUSIBLE_RATE = 0.05

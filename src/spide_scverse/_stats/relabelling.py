@@ -6,7 +6,7 @@ from math import factorial, prod
 import numpy as np
 
 from spide_scverse._arrays import Array, group_codes, members, per_group, permute_within
-from spide_scverse._stats.study import Contrast, Study
+from spide_scverse._model.study import Contrast, Study
 
 
 def relabelled_contrasts(rng: np.random.Generator, study: Study, stratum: Array, n: int) -> list[list[Contrast]]:
@@ -14,13 +14,13 @@ def relabelled_contrasts(rng: np.random.Generator, study: Study, stratum: Array,
     label = np.unique(study.contrasts[0].design, axis=0, return_inverse=True)[1].ravel()
     patient = group_codes(study.patient)
     if (per_group(patient, label)[patient] == label).all():
-        item, block = patient, per_group(patient, stratum)
+        item, group = patient, per_group(patient, stratum)
     else:
-        item, block = np.arange(len(label)), patient
+        item, group = np.arange(len(label)), patient
     unit_of_item = per_group(item, np.arange(len(label)))
     labels = label[unit_of_item]
 
-    counts = [np.bincount(labels[rows], minlength=2) for rows in members(block)]
+    counts = [np.bincount(labels[rows], minlength=2) for rows in members(group)]
     # Swapping two arms only turns the signs round, so it is no new labelling.
     mirrored = labels.max() == 1 and all(count[0] == count[1] for count in counts)
     n_labellings = prod(factorial(count.sum()) // prod(map(factorial, count)) for count in counts) // (1 + mirrored)
@@ -30,7 +30,7 @@ def relabelled_contrasts(rng: np.random.Generator, study: Study, stratum: Array,
 
     donors = {identity(labels): unit_of_item[item]}
     while len(donors) < min(n + 1, n_labellings):
-        order = permute_within(rng, block)
+        order = permute_within(rng, group)
         donors.setdefault(identity(labels[order]), unit_of_item[order][item])
     return [
         [

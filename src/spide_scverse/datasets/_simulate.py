@@ -8,10 +8,10 @@ from scipy import sparse
 from scipy.spatial import KDTree
 
 from spide_scverse._arrays import Array, group_codes, group_means, members
-from spide_scverse._cells.niches import section_niches
+from spide_scverse._cells.kernel import section_niches
 from spide_scverse._data.checks.arguments import check_positive, check_whole
 from spide_scverse._messages import require_known
-from spide_scverse.datasets._regions import draw_regions
+from spide_scverse.datasets._spots import draw_regions
 from spide_scverse.datasets._tissue import DesignName, draw_cells, draw_sections, lay_out, smooth_fields
 
 LEAK_NEIGHBOURS = 4

@@ -1,13 +1,14 @@
 import pandas as pd
 
-from spide_scverse._data import store
 from spide_scverse._data.checks.arguments import TESTS
-from spide_scverse._data.table import Data, resolve_table
-from spide_scverse._fit.left_out import COLUMNS, left_out, untested, untested_responses
-from spide_scverse._fit.record import Exclusion
+from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._data.stored import store
+from spide_scverse._docstrings import shared_parameters
 from spide_scverse._messages import require_known
+from spide_scverse._results.left_out import COLUMNS, all_left_out
 
 
+@shared_parameters
 def excluded(data: Data, *, test: str | None = None, table_key: str | None = None, key: str = "spide") -> pd.DataFrame:
     """Everything that was left out, each with its reason.
 
@@ -20,10 +21,6 @@ def excluded(data: Data, *, test: str | None = None, table_key: str | None = Non
     test
         `"composition"`, `"gene_sets"` or `"regions"` for what that step left out. By default, what `tl.fit` and
         `tl.test` did; or `tl.regions`, where only that has run.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------
@@ -43,11 +40,5 @@ def excluded(data: Data, *, test: str | None = None, table_key: str | None = Non
     else:
         info, fit = store.read_fit_info(adata, key), store.read_fit(adata, key)
         min_samples = store.read_results(adata, key).options.min_samples if store.has(adata, key, "test") else 0
-        too_few = [
-            Exclusion("index type", f"{n} patients contribute; min_samples in `tl.test` is {min_samples}", name, name)
-            for name, n in zip(fit.index_names, fit.patients(fit.index.n_cells > 0), strict=True)
-            if n < min_samples
-        ]
-        asked = fit.asked(info.settings.genes)
-        table = left_out(info.exclusions + too_few, *untested(fit, asked), untested_responses(fit))
+        table = all_left_out(fit, info, min_samples)
     return table.astype(dict.fromkeys(COLUMNS, object) | {"n_cells": "Int64"})

@@ -2,10 +2,12 @@ import numpy as np
 import pandas as pd
 
 from spide_scverse._arrays import labelled
-from spide_scverse._data import store
-from spide_scverse._data.table import Data, resolve_table
+from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._data.stored import store
+from spide_scverse._docstrings import shared_parameters
 
 
+@shared_parameters
 def gene_fits(data: Data, *, table_key: str | None = None, key: str = "spide") -> pd.DataFrame:
     """How the fit of each gene went.
 
@@ -13,10 +15,6 @@ def gene_fits(data: Data, *, table_key: str | None = None, key: str = "spide") -
     ----------
     data
         An AnnData or a SpatialData on which `tl.fit` has run.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------

@@ -1,10 +1,12 @@
 import pandas as pd
 
-from spide_scverse._data import store
 from spide_scverse._data.checks.arguments import choose_test
-from spide_scverse._data.table import Data, resolve_table
+from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._data.stored import store
+from spide_scverse._docstrings import shared_parameters
 
 
+@shared_parameters
 def lambda_by_celltype(
     data: Data, *, test: str | None = None, table_key: str | None = None, key: str = "spide"
 ) -> pd.DataFrame:
@@ -12,17 +14,6 @@ def lambda_by_celltype(
 
     λ is the median squared statistic over its value under the null. At 1, p-values mean what they say. Below 1 the test
     is conservative. Above 1 there is confounding or a widespread true effect.
-
-    Parameters
-    ----------
-    data
-        An AnnData or a SpatialData on which `tl.test` has run.
-    test
-        `"condition"` or `"pooled"`. By default the condition test, or the pooled test where there is no condition.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------

@@ -1,10 +1,13 @@
 import pandas as pd
 
 from spide_scverse._data.checks.arguments import one_bandwidth
-from spide_scverse._data.current import current_niches, density
-from spide_scverse._data.table import Data, resolve_table
+from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._data.stored.current import current_niches, niche_values
+from spide_scverse._docstrings import shared_parameters
+from spide_scverse._model.niche import names_of
 
 
+@shared_parameters
 def niches(data: Data, *, sigma: float | None = None, table_key: str | None = None, key: str = "spide") -> pd.DataFrame:
     """The niches at one bandwidth, before log1p.
 
@@ -14,10 +17,6 @@ def niches(data: Data, *, sigma: float | None = None, table_key: str | None = No
         An AnnData or a SpatialData on which `tl.niches` has run.
     sigma
         The bandwidth; needed where there are several.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------
@@ -29,5 +28,5 @@ def niches(data: Data, *, sigma: float | None = None, table_key: str | None = No
     """
     adata = resolve_table(data, table_key)
     info, _ = current_niches(adata, key)
-    values = density(adata, key, info.sigmas[one_bandwidth(sigma, info.sigmas)])
-    return pd.DataFrame(values, adata.obs_names, info.niches, copy=True)
+    values = niche_values(adata, key, info.sigmas[one_bandwidth(sigma, info.sigmas)])
+    return pd.DataFrame(values, adata.obs_names, names_of(info.niches), copy=True)

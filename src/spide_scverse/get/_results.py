@@ -4,19 +4,22 @@ from typing import Literal
 import pandas as pd
 from anndata import AnnData
 
-from spide_scverse._data import store
 from spide_scverse._data.checks.arguments import TESTS, check_choices, check_share, choose_test, find_bandwidths
-from spide_scverse._data.table import Data, resolve_table
+from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._data.stored import store
+from spide_scverse._docstrings import shared_parameters
 from spide_scverse._messages import require_known
+from spide_scverse._results.all_tables import at_bandwidths
 
-Level = Literal["triplet", "index", "gene"]
+Tier = Literal["triplet", "index", "gene"]
 
 
+@shared_parameters
 def results(
     data: Data,
     *,
     test: str | None = None,
-    level: Level = "triplet",
+    level: Tier = "triplet",
     sigma: float | Sequence[float] | None = None,
     fdr: float | None = None,
     table_key: str | None = None,
@@ -40,10 +43,6 @@ def results(
         its best.
     fdr
         Keep the rows with a q-value of at most this.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------
@@ -57,7 +56,7 @@ def results(
     adata = resolve_table(data, table_key)
     test = test or store.only_answer(adata, key)
     require_known([test] if test else [], TESTS, "test", "the tests")
-    check_choices(level=(level, Level))
+    check_choices(level=(level, Tier))
     check_share(fdr=fdr)
     if test not in (None, "condition", "pooled") and (level != "triplet" or sigma is not None):
         raise ValueError(f"`level` and `sigma` are for the condition and pooled tests. Leave them out for {test!r}.")
@@ -70,19 +69,15 @@ def results(
 
 
 def _tested(
-    adata: AnnData, key: str, test: str | None, level: Level, sigma: float | Sequence[float] | None
+    adata: AnnData, key: str, test: str | None, level: Tier, sigma: float | Sequence[float] | None
 ) -> pd.DataFrame:
     stored = store.read_results(adata, key)
     test = choose_test(test, [*stored.tables, *stored.flat])
     if test in stored.flat:
         return stored.flat[test]
     if sigma is not None:
-        from spide_scverse._fit.tables import level_tables, of_test
-        from spide_scverse._fit.testing import run_tests
-
         fit = store.read_fit(adata, key)
-        tests = run_tests(fit, find_bandwidths(sigma, fit.sigmas), stored.options)
-        return level_tables(fit, of_test(fit, tests, test))[level]
+        return at_bandwidths(fit, stored, test, find_bandwidths(sigma, fit.sigmas))[level]
     table, calibrations = stored.tables[test][level], store.read_calibrations(adata, key)
     if level == "triplet" and test in calibrations:
         return table.assign(empirical_fdp=calibrations[test].empirical_fdp)

@@ -1,8 +1,16 @@
 import pandas as pd
+from anndata import AnnData
 
-from spide_scverse._data.table import Data, resolve_table
+from spide_scverse._analyses.patient_slopes import TripletByPatient
+from spide_scverse._data.obs import Data, resolve_table, text
+from spide_scverse._data.one_triplet import find_triplet
+from spide_scverse._data.reading import read_fitted
+from spide_scverse._docstrings import shared_parameters
+from spide_scverse._model.settings import Resources
+from spide_scverse._run.threads import default_threads
 
 
+@shared_parameters
 def slopes(
     data: Data,
     *,
@@ -25,14 +33,6 @@ def slopes(
         The triplet.
     contrast
         The contrast that `estimate_without` is for, or `"pooled"`. By default the condition's first, if there is one.
-    sigma
-        The bandwidth; by default, the one that `get.results` shows for the triplet.
-    layer
-        Where the counts are now, if they have moved since the fit.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------
@@ -45,6 +45,22 @@ def slopes(
     --------
     >>> slopes = spide.get.slopes(adata, gene="gene_0", index="T cell", niche="Tumour")
     """
-    from spide_scverse._data.triplet import read_triplet
 
-    return read_triplet(resolve_table(data, table_key), key, gene, index, niche, contrast, sigma, layer).slopes()
+    return by_patient(resolve_table(data, table_key), key, gene, index, niche, contrast, sigma, layer).slopes()
+
+
+def by_patient(
+    adata: AnnData,
+    key: str,
+    gene: str,
+    index: str,
+    niche: str,
+    contrast: str | None,
+    sigma: float | None,
+    layer: str | None,
+) -> TripletByPatient:
+    triplet, resources = (
+        find_triplet(adata, key, gene, index, niche, contrast, sigma),
+        Resources(n_jobs=default_threads()),
+    )
+    return TripletByPatient(read_fitted(adata, key, layer, resources.n_jobs, [text(gene)]), triplet, resources)

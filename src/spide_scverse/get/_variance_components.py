@@ -2,10 +2,12 @@ import numpy as np
 import pandas as pd
 
 from spide_scverse._arrays import labelled
-from spide_scverse._data import store
-from spide_scverse._data.table import Data, resolve_table
+from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._data.stored import store
+from spide_scverse._docstrings import shared_parameters
 
 
+@shared_parameters
 def variance_components(data: Data, *, table_key: str | None = None, key: str = "spide") -> pd.DataFrame:
     """How much levels and slopes vary between patients, as the genes of each index type share it.
 
@@ -13,10 +15,6 @@ def variance_components(data: Data, *, table_key: str | None = None, key: str = 
     ----------
     data
         An AnnData or a SpatialData on which `tl.fit` has run.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------

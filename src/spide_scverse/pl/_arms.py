@@ -1,24 +1,21 @@
 """Colour patients by their condition."""
 
 from textwrap import fill
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 from anndata import AnnData
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize, to_hex
 
-from spide_scverse._data import store
-from spide_scverse._data.table import labels
+from spide_scverse._data.obs import labels
+from spide_scverse._data.stored import store
 from spide_scverse.pl import _style as style
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
-
-def colour_by_arm(ax: "Axes", adata: AnnData, key: str, units: pd.DataFrame) -> pd.DataFrame:
+def colour_by_arm(ax: Axes, adata: AnnData, key: str, units: pd.DataFrame) -> pd.DataFrame:
     """The units in order of arm, with a `colour` and a `line` style each. Adds the legend or the colour bar."""
-    from matplotlib.cm import ScalarMappable
-    from matplotlib.colors import Normalize, to_hex
-
     settings = store.read_fit_info(adata, key).settings
     if settings.condition is None:
         return units.assign(colour=style.DOWN, line="-")

@@ -1,23 +1,22 @@
 from textwrap import fill
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 
 from spide_scverse import get
-from spide_scverse._data import store
 from spide_scverse._data.checks.arguments import check_whole
-from spide_scverse._data.table import Data, resolve_table
+from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._data.stored import store
+from spide_scverse._docstrings import shared_parameters
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._rows import Names, chosen_rows
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 TRIPLET = ["gene", "index_type", "niche_type", "contrast"]
 
 
 @style.plot
+@shared_parameters
 def bandwidths(
     data: Data,
     *,
@@ -27,32 +26,20 @@ def bandwidths(
     index: Names = None,
     niche: Names = None,
     n: int = 15,
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     table_key: str | None = None,
     key: str = "spide",
-) -> "Axes":
+) -> Axes:
     """Plot the statistics of the strongest triplets at each bandwidth, which shows how far each effect reaches.
 
     A dagger marks a triplet that leakage could explain.
 
     Parameters
     ----------
-    data
-        An AnnData or a SpatialData on which `tl.test` has run.
-    test
-        `"condition"` or `"pooled"`. By default the condition test, or the pooled test where there is no condition.
-    contrast
-        The contrast, where there are several; by default the first.
     gene, index, niche
         Choose among these only.
     n
         How many triplets to draw.
-    ax
-        The Axes to draw on; by default, those of a new figure.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------

@@ -1,20 +1,19 @@
 from textwrap import fill
-from typing import TYPE_CHECKING
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from spide_scverse import get
 from spide_scverse._data.checks.arguments import check_share, check_whole
-from spide_scverse._data.table import Data
+from spide_scverse._data.obs import Data
+from spide_scverse._docstrings import shared_parameters
 from spide_scverse._messages import require_known
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._rows import Names, chosen_rows
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 
 @style.plot
+@shared_parameters
 def gene_sets(
     data: Data,
     *,
@@ -24,10 +23,10 @@ def gene_sets(
     niche: Names = None,
     fdr: float = 0.05,
     n: int = 12,
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     table_key: str | None = None,
     key: str = "spide",
-) -> "Axes":
+) -> Axes:
     """Plot the strongest gene sets, with their intervals. Those that are not calls are grey.
 
     Parameters
@@ -36,20 +35,10 @@ def gene_sets(
         An AnnData or a SpatialData on which `tl.gene_sets` has run.
     test
         `"condition"`, `"pooled"` or `"celltype"`. By default the first of them that there is.
-    contrast
-        The contrast, where there are several; by default the first.
     index, niche
         Choose among these types only.
-    fdr
-        The q-value that makes a call.
     n
         How many rows to draw.
-    ax
-        The Axes to draw on; by default, those of a new figure.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------

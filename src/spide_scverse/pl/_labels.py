@@ -1,21 +1,18 @@
 """Labels that keep clear of each other and of the points."""
 
 from itertools import product
-from typing import TYPE_CHECKING
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from spide_scverse._arrays import Array
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 DISTANCES = (7, 16, 28, 42, 60, 80, 105, 135)
 DIRECTIONS = 16
 MARGIN = 2
 
 
-def label_points(ax: "Axes", points: Array, labels: list[str], others: Array) -> None:
+def label_points(ax: Axes, points: Array, labels: list[str], others: Array) -> None:
     """Put each label at the nearest free place. One that finds none is left out."""
     ax.figure.get_figure(root=True).draw_without_rendering()
     per_point, frame = ax.figure.dpi / 72, ax.get_window_extent()

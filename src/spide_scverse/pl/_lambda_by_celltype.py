@@ -1,43 +1,30 @@
 from textwrap import fill
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
 
 from spide_scverse import get
-from spide_scverse._data.table import Data
+from spide_scverse._data.obs import Data
+from spide_scverse._docstrings import shared_parameters
 from spide_scverse.pl import _style as style
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 
 @style.plot
+@shared_parameters
 def lambda_by_celltype(
     data: Data,
     *,
     test: str | None = None,
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     table_key: str | None = None,
     key: str = "spide",
-) -> "Axes":
+) -> Axes:
     """Plot λ for each index type and bandwidth against 1, with the patients and cells behind each type.
 
     After `tl.calibrate`, the null's range lies behind each point. A point beyond it is signal; a range away from 1 is a
     test not to trust.
-
-    Parameters
-    ----------
-    data
-        An AnnData or a SpatialData on which `tl.test` has run.
-    test
-        `"condition"` or `"pooled"`. By default the condition test, or the pooled test where there is no condition.
-    ax
-        The Axes to draw on; by default, those of a new figure.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------
@@ -67,9 +54,7 @@ def lambda_by_celltype(
     return ax
 
 
-def _draw_points(ax: "Axes", table: pd.DataFrame, names: list[str], contrasts: list[str]) -> None:
-    from matplotlib import colormaps
-
+def _draw_points(ax: Axes, table: pd.DataFrame, names: list[str], contrasts: list[str]) -> None:
     sigmas, series = sorted(set(table["sigma"])), table.groupby(["contrast", "sigma"], observed=True)
     colours = colormaps["viridis"](np.linspace(0, 0.85, len(sigmas)))
     y = np.array([names.index(name) for name in table["index_type"]]) + 0.8 * (
@@ -98,7 +83,7 @@ def _draw_points(ax: "Axes", table: pd.DataFrame, names: list[str], contrasts: l
     )
 
 
-def _label_rows(ax: "Axes", types: pd.DataFrame) -> None:
+def _label_rows(ax: Axes, types: pd.DataFrame) -> None:
     style.label_rows(ax, types["index_type"].tolist())
     labels = [
         f"{row.n_samples_min_cells} of {row.n_samples} samples, {row.n_cells:,} cells" for row in types.itertuples()

@@ -1,31 +1,29 @@
-from typing import TYPE_CHECKING
-
 import numpy as np
+from matplotlib.axes import Axes
 
-from spide_scverse._data.blocks import read_sections
-from spide_scverse._data.current import one_niche
-from spide_scverse._data.table import Data, resolve_table
+from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._data.sections import read_sections
+from spide_scverse._data.stored.current import one_niche
+from spide_scverse._docstrings import shared_parameters
 from spide_scverse.pl import _style as style
+from spide_scverse.pl._panels import Panels, pieces_of
 from spide_scverse.pl._rows import Names
-from spide_scverse.pl._tissue import Panels, pieces_of
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 SECTIONS = 6
 
 
 @style.plot
+@shared_parameters
 def niche(
     data: Data,
     *,
     niche: str,
     sigma: float | None = None,
     sections: Names = None,
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     table_key: str | None = None,
     key: str = "spide",
-) -> "Axes":
+) -> Axes:
     """Plot the density of one niche type on the tissue.
 
     Parameters
@@ -38,12 +36,6 @@ def niche(
         The bandwidth; by default the middle one.
     sections
         The sections to draw; by default the six with most cells.
-    ax
-        The Axes to draw on; by default, those of a new figure.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------

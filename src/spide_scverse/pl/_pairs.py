@@ -1,29 +1,28 @@
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 
 from spide_scverse import get
 from spide_scverse._data.checks.arguments import check_share
-from spide_scverse._data.table import Data
+from spide_scverse._data.obs import Data
+from spide_scverse._docstrings import shared_parameters
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._rows import chosen_rows
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 
 @style.plot
+@shared_parameters
 def pairs(
     data: Data,
     *,
     test: str | None = None,
     contrast: str | None = None,
     fdr: float = 0.05,
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     table_key: str | None = None,
     key: str = "spide",
-) -> "Axes":
+) -> Axes:
     """Plot the calls of each index type and niche type, by direction.
 
     A triangle's area is the number of calls. Its filled part leaves out those that leakage could explain. Grey pairs
@@ -31,20 +30,8 @@ def pairs(
 
     Parameters
     ----------
-    data
-        An AnnData or a SpatialData on which `tl.test` has run.
     test
         `"condition"`, `"pooled"` or `"composition"`. By default the first of them that there is.
-    contrast
-        The contrast, where there are several; by default the first.
-    fdr
-        The q-value that makes a call.
-    ax
-        The Axes to draw on; by default, those of a new figure.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------
@@ -79,9 +66,7 @@ def pairs(
     return ax
 
 
-def _draw_triangles(ax: "Axes", calls: pd.DataFrame, largest_area: float) -> None:
-    from matplotlib.lines import Line2D
-
+def _draw_triangles(ax: Axes, calls: pd.DataFrame, largest_area: float) -> None:
     groups = [calls["estimate"] > 0, calls["index_type"].cat.codes, calls["niche_type"].cat.codes]
     counts = (~calls["leak_suspect"]).groupby(groups).agg(["size", "sum"])
     per_call, handles = largest_area / counts["size"].max(), []

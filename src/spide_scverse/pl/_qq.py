@@ -1,24 +1,23 @@
 from textwrap import fill
-from typing import TYPE_CHECKING
 
 import numpy as np
+from matplotlib.axes import Axes
 from scipy.special import betaincinv
 
 from spide_scverse import get
 from spide_scverse._arrays import middle
-from spide_scverse._data import store
-from spide_scverse._data.table import Data, resolve_table
+from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._data.stored import store
+from spide_scverse._docstrings import shared_parameters
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._rows import Names, chosen_rows
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 POINTS = 200
 LEGEND_ROWS = 16
 
 
 @style.plot
+@shared_parameters
 def qq(
     data: Data,
     *,
@@ -26,32 +25,20 @@ def qq(
     contrast: str | None = None,
     index: Names = None,
     sigma: float | None = None,
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     table_key: str | None = None,
     key: str = "spide",
-) -> "Axes":
+) -> Axes:
     """Plot each index type's p-values against those of the null.
 
     An honest test follows the diagonal, and leaves it only at the end.
 
     Parameters
     ----------
-    data
-        An AnnData or a SpatialData on which `tl.test` has run.
-    test
-        `"condition"` or `"pooled"`. By default the condition test, or the pooled test where there is no condition.
-    contrast
-        The contrast, where there are several; by default the first.
     index
         The index types to draw; all by default.
     sigma
         The bandwidth; by default the middle one, since combined p-values are uniform only in their tail.
-    ax
-        The Axes to draw on; by default, those of a new figure.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import pandas as pd
 
-from spide_scverse._data.table import texts
+from spide_scverse._data.obs import texts
 from spide_scverse._messages import require_known
 
 Names: TypeAlias = str | Sequence[str] | None

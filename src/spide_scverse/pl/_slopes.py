@@ -1,20 +1,18 @@
-from typing import TYPE_CHECKING
-
 import numpy as np
+from matplotlib.axes import Axes
 from scipy.special import ndtri
 
 from spide_scverse import get
-from spide_scverse._data.table import Data, resolve_table
+from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._docstrings import shared_parameters
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._arms import colour_by_arm
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 MAX_NAMED = 60
 
 
 @style.plot
+@shared_parameters
 def slopes(
     data: Data,
     *,
@@ -23,10 +21,10 @@ def slopes(
     niche: str,
     sigma: float | None = None,
     layer: str | None = None,
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     table_key: str | None = None,
     key: str = "spide",
-) -> "Axes":
+) -> Axes:
     """Plot each patient's own slope for one triplet, with its 95% interval.
 
     Parameters
@@ -35,16 +33,6 @@ def slopes(
         An AnnData or a SpatialData on which `tl.fit` has run, with the same cells and counts.
     gene, index, niche
         The triplet.
-    sigma
-        The bandwidth; by default, the one that `get.results` shows for the triplet.
-    layer
-        Where the counts are now, if they have moved since the fit.
-    ax
-        The Axes to draw on; by default, those of a new figure.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------

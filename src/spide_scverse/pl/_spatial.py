@@ -1,32 +1,32 @@
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
 
 from spide_scverse._arrays import Array
 from spide_scverse._cells.survey import libraries
-from spide_scverse._data import store
-from spide_scverse._data.blocks import read_sections
-from spide_scverse._data.checks.counts import checked_counts
-from spide_scverse._data.current import current_fit, one_niche
+from spide_scverse._data.checks.raw_counts import checked_counts
 from spide_scverse._data.features import read_features
-from spide_scverse._data.table import Data, labels, resolve_table, text
+from spide_scverse._data.obs import Data, labels, resolve_table, text
+from spide_scverse._data.sections import read_sections
+from spide_scverse._data.stored import store
+from spide_scverse._data.stored.current import current_fit, one_niche
 from spide_scverse._data.variables import read_sizes
-from spide_scverse._fit.cohort import Settings
+from spide_scverse._docstrings import shared_parameters
 from spide_scverse._messages import require_known
-from spide_scverse._threads import default_threads
+from spide_scverse._model.settings import Settings
+from spide_scverse._run.threads import default_threads
 from spide_scverse.pl import _style as style
+from spide_scverse.pl._panels import Panels, pieces_of
 from spide_scverse.pl._rows import Names
-from spide_scverse.pl._tissue import Panels, pieces_of
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 MAX_ARMS = 6
 
 
 @style.plot
+@shared_parameters
 def spatial(
     data: Data,
     *,
@@ -36,10 +36,10 @@ def spatial(
     sigma: float | None = None,
     sections: Names = None,
     layer: str | None = None,
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     table_key: str | None = None,
     key: str = "spide",
-) -> "Axes":
+) -> Axes:
     """Plot a gene in the index cells, over the contours of a niche, with the arms side by side.
 
     Parameters
@@ -52,14 +52,6 @@ def spatial(
         The bandwidth; by default the middle one.
     sections
         The sections to draw. By default, each arm's section with most index cells: not the one that shows it best.
-    layer
-        Where the counts are now, if they have moved since the fit.
-    ax
-        The Axes to draw on; by default, those of a new figure.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------
@@ -69,9 +61,6 @@ def spatial(
     --------
     >>> ax = spide.pl.spatial(adata, gene="gene_0", index="T cell", niche="Tumour")
     """
-    from matplotlib import colormaps
-    from matplotlib.colors import ListedColormap
-
     adata = resolve_table(data, table_key)
     settings = current_fit(adata, key).settings
     info, position, sigma, density = one_niche(adata, key, niche, sigma)

@@ -4,17 +4,16 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from itertools import cycle
 from textwrap import fill
-from typing import TYPE_CHECKING, Any, ParamSpec
+from typing import Any, ParamSpec
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from matplotlib import pyplot
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 
-from spide_scverse._data.table import column, text
-
-if TYPE_CHECKING:
-    from matplotlib.artist import Artist
-    from matplotlib.axes import Axes
+from spide_scverse._data.obs import column, text
 
 # Okabe and Ito's colour-blind safe palette, without its yellow.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -26,11 +25,11 @@ INCHES_PER_LETTER = 0.07
 Arguments = ParamSpec("Arguments")
 
 
-def plot(function: "Callable[Arguments, Axes]") -> "Callable[Arguments, Axes]":
+def plot(function: Callable[Arguments, Axes]) -> Callable[Arguments, Axes]:
     """Draw with users' labels as plain text, whatever dollar signs they hold."""
 
     @wraps(function)
-    def in_style(*args: Arguments.args, **kwargs: Arguments.kwargs) -> "Axes":
+    def in_style(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Axes:
         from matplotlib import rcParams
 
         # rc_context would also undo what a notebook's backend sets as it loads, and no figure would show.
@@ -44,9 +43,7 @@ def plot(function: "Callable[Arguments, Axes]") -> "Callable[Arguments, Axes]":
     return in_style
 
 
-def axes(ax: "Axes | None", width: float, height: float) -> "Axes":
-    from matplotlib import pyplot
-
+def axes(ax: Axes | None, width: float, height: float) -> Axes:
     if ax is None:
         ax = pyplot.subplots(figsize=(width, height))[1]
         ax.figure.set_layout_engine("constrained", w_pad=0.08, h_pad=0.08)  # type: ignore[union-attr]
@@ -56,7 +53,7 @@ def axes(ax: "Axes | None", width: float, height: float) -> "Axes":
     return ax
 
 
-def nothing_to_draw(ax: "Axes | None", message: str) -> "Axes":
+def nothing_to_draw(ax: Axes | None, message: str) -> Axes:
     ax = axes(ax, 4, 1.5)
     ax.text(0.5, 0.5, fill(message, 45), transform=ax.transAxes, ha="center", va="center")
     ax.set_axis_off()
@@ -68,16 +65,16 @@ def width_of(labels: Sequence[str]) -> float:
     return INCHES_PER_LETTER * max((len(line) for label in labels for line in str(label).splitlines()), default=0)
 
 
-def set_title(ax: "Axes", *lines: str, letters: int = 55) -> None:
+def set_title(ax: Axes, *lines: str, letters: int = 55) -> None:
     ax.set_title("\n".join(fill(line, letters) for line in lines if line), fontsize="medium")
 
 
-def legend_beside(ax: "Axes", handles: Sequence["Artist"], **arguments: Any) -> None:
+def legend_beside(ax: Axes, handles: Sequence[Artist], **arguments: Any) -> None:
     """Left to find its own handles, matplotlib would skip the labels that begin with an underscore."""
     ax.legend(handles=handles, loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", alignment="left", **arguments)
 
 
-def label_rows(ax: "Axes", labels: Sequence[str]) -> None:
+def label_rows(ax: Axes, labels: Sequence[str]) -> None:
     """From the top down, with every other row shaded."""
     for row in range(0, len(labels), 2):
         ax.axhspan(row - 0.5, row + 0.5, color="0.95", linewidth=0, zorder=0)
@@ -86,7 +83,7 @@ def label_rows(ax: "Axes", labels: Sequence[str]) -> None:
     ax.tick_params(axis="y", length=0)
 
 
-def label_rows_beside(ax: "Axes", labels: Sequence[str]) -> None:
+def label_rows_beside(ax: Axes, labels: Sequence[str]) -> None:
     beside = ax.secondary_yaxis("right")
     beside.set_ticks(range(len(labels)), labels, fontsize="small", color="0.3")
     beside.tick_params(length=0)

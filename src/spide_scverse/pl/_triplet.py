@@ -1,16 +1,15 @@
-from typing import TYPE_CHECKING
-
 import numpy as np
+from matplotlib.axes import Axes
 
-from spide_scverse._data.table import Data, resolve_table
+from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._docstrings import shared_parameters
+from spide_scverse.get._slopes import by_patient
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._arms import colour_by_arm
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 
 @style.plot
+@shared_parameters
 def triplet(
     data: Data,
     *,
@@ -19,10 +18,10 @@ def triplet(
     niche: str,
     sigma: float | None = None,
     layer: str | None = None,
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     table_key: str | None = None,
     key: str = "spide",
-) -> "Axes":
+) -> Axes:
     """Plot a gene's expression against a niche, adjusted as the test adjusts it, with a line per patient.
 
     A line has the patient's slope from `get.slopes`. The points are fifths of the patient's cells.
@@ -33,16 +32,6 @@ def triplet(
         An AnnData or a SpatialData on which `tl.fit` has run, with the same cells and counts.
     gene, index, niche
         The triplet.
-    sigma
-        The bandwidth; by default, the one that `get.results` shows for the triplet.
-    layer
-        Where the counts are now, if they have moved since the fit.
-    ax
-        The Axes to draw on; by default, those of a new figure.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------
@@ -52,10 +41,9 @@ def triplet(
     --------
     >>> ax = spide.pl.triplet(adata, gene="gene_0", index="T cell", niche="Tumour")
     """
-    from spide_scverse._data.triplet import read_triplet
 
     adata = resolve_table(data, table_key)
-    found = read_triplet(adata, key, gene, index, niche, None, sigma, layer)
+    found = by_patient(adata, key, gene, index, niche, None, sigma, layer)
     units = found.slopes().dropna(subset="slope")
     if units.empty:
         return style.nothing_to_draw(ax, f"The {niche} niche does not vary around the {index} cells of any patient")

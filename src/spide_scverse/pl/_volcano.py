@@ -1,24 +1,23 @@
 from textwrap import fill
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 
 from spide_scverse import get
 from spide_scverse._data.checks.arguments import check_share, check_whole
-from spide_scverse._data.table import Data
+from spide_scverse._data.obs import Data
+from spide_scverse._docstrings import shared_parameters
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._labels import label_points
 from spide_scverse.pl._rows import Names, chosen_rows
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 RESOLUTION = 400
 POINTS_AVOIDED = 500
 
 
 @style.plot
+@shared_parameters
 def volcano(
     data: Data,
     *,
@@ -28,10 +27,10 @@ def volcano(
     niche: Names = None,
     fdr: float = 0.05,
     n_labels: int = 10,
-    ax: "Axes | None" = None,
+    ax: Axes | None = None,
     table_key: str | None = None,
     key: str = "spide",
-) -> "Axes":
+) -> Axes:
     """Plot each row's p-value against its effect. Calls that leakage could explain are hollow.
 
     Parameters
@@ -40,20 +39,10 @@ def volcano(
         An AnnData or a SpatialData with results.
     test
         Any test of `get.results` but `"gene_sets"`.
-    contrast
-        The contrast, where there are several; by default the first.
     index, niche
         The types to draw; all by default.
-    fdr
-        The q-value that makes a call.
     n_labels
         How many of the strongest calls to name, as far as there is room.
-    ax
-        The Axes to draw on; by default, those of a new figure.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------

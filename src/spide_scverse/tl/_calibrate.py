@@ -1,19 +1,21 @@
 import warnings
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
-import pandas as pd
+import torch
 
-from spide_scverse._data import store
+from spide_scverse._analyses.nulls import beside_null, label_null, niche_null
+from spide_scverse._analyses.resumed import resume
 from spide_scverse._data.checks.arguments import check_choices, check_whole, checked_resources, seed_of
-from spide_scverse._data.table import Data, resolve_table
-
-if TYPE_CHECKING:
-    import torch
+from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._data.reading import read_fitted, unit_strata
+from spide_scverse._data.stored import store
+from spide_scverse._docstrings import shared_parameters
 
 Null = Literal["block", "free", "labels"]
 
 
+@shared_parameters
 def calibrate(
     data: Data,
     *,
@@ -22,7 +24,7 @@ def calibrate(
     strata: str | None = None,
     rng: int | np.random.Generator | None = None,
     layer: str | None = None,
-    device: "str | torch.device" = "auto",
+    device: str | torch.device = "auto",
     n_jobs: int | None = None,
     client: Any = None,
     progress: bool = True,
@@ -44,16 +46,6 @@ def calibrate(
         Runs. Where there are fewer other labellings, `"labels"` takes them all and says so.
     strata
         For `"labels"`: a column of `obs`, such as the slide, within whose levels patients are permuted.
-    rng
-        A seed or a generator.
-    layer
-        Where the counts are now, if they have moved since the fit.
-    device, n_jobs, client, progress
-        As in `tl.fit`.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------
@@ -65,10 +57,6 @@ def calibrate(
     --------
     >>> spide.tl.calibrate(adata, null="labels", n=20, rng=0)
     """
-    from spide_scverse._data.cohort import read_again, unit_strata
-    from spide_scverse._fit.analysis import Analysis
-    from spide_scverse._fit.nulls import label_null, niche_null, null_table, triplet_fdp
-    from spide_scverse._fit.tables import of_test
 
     adata = resolve_table(data, table_key)
     store.check_writable(adata, key)
@@ -80,29 +68,17 @@ def calibrate(
     if null != "labels" and strata is not None:
         raise ValueError("`strata` is for null='labels'. The other nulls always shuffle within sections.")
     resources = checked_resources(device, n_jobs, progress, client)
-    analysis = Analysis(*read_again(adata, key, layer, resources.n_jobs), resources, results.options)
+    stream = resume(read_fitted(adata, key, layer, resources.n_jobs), resources)
 
     seed = seed_of(rng)
-    rng, arguments = np.random.default_rng(seed), store.as_json({"null": null, "n": n, "strata": strata, "rng": seed})
     if null == "labels":
-        runs = label_null(analysis, unit_strata(adata, strata, analysis.cohort), n, rng)
+        stratum = unit_strata(adata, strata, stream.cohort)
+        runs = label_null(stream, results.options, stratum, n, np.random.default_rng(seed))
         if not runs:
             raise ValueError(f"The condition is the same within each level of {strata!r}. Leave `strata` out.")
         if len(runs) < n:
             warnings.warn(f"These patients have only {len(runs)} other labellings; all of them were run.", stacklevel=2)
     else:
-        runs = list(niche_null(analysis, null, n, rng))
-
-    calibrations, observed = store.read_calibrations(adata, key), analysis.tests(fit)
-    for name in ["condition"] if null == "labels" else results.tables:
-        triplets, tables = results.tables[name]["triplet"], []
-        fdp = np.empty(len(triplets))
-        for test in of_test(fit, observed, name):
-            nulls = [outcomes[test.contrast] for outcomes in runs]
-            own = (triplets["contrast"] == fit.contrasts["contrast"].iloc[test.contrast]).to_numpy()
-            fdp[own] = triplet_fdp(triplets[own], nulls)
-            tables.append(null_table(fit, test, nulls))
-        table = pd.concat(tables, ignore_index=True).assign(null=null)
-        labels = dict.fromkeys(["contrast", "by", "group", "null"], "category")
-        calibrations[name] = store.Calibration(table.astype(labels), fdp, arguments)
-    store.write_calibrations(adata, key, calibrations)
+        runs = list(niche_null(stream, results.options, null, n, np.random.default_rng(seed)))
+    found = beside_null(fit, results, runs, {"null": null, "n": n, "strata": strata, "rng": seed}, resources.n_jobs)
+    store.write_calibrations(adata, key, store.read_calibrations(adata, key) | found)

@@ -1,21 +1,28 @@
 import warnings
 from collections.abc import Hashable, Sequence
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from spide_scverse._data import store
+import torch
+
+from spide_scverse._analyses.between_patients import fit_composition
 from spide_scverse._data.checks.arguments import check_choices, checked_resources, checked_settings
-from spide_scverse._data.table import Data, resolve_table
-from spide_scverse._fit.cohort import Options
-from spide_scverse._fit.left_out import left_out, untested
-from spide_scverse._fit.losses import lost_triplets
+from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._data.reading import read_cohort
+from spide_scverse._data.stored import store
+from spide_scverse._data.stored.schema import encode
+from spide_scverse._docstrings import shared_parameters
+from spide_scverse._fit.plan import plan_new_fit
+from spide_scverse._fit.stream import Stream
+from spide_scverse._model.settings import Options
+from spide_scverse._results.left_out import left_out, untested
+from spide_scverse._results.losses import lost_triplets
+from spide_scverse._results.tables import triplet_table
+from spide_scverse._results.testing import run_tests
 
-if TYPE_CHECKING:
-    import torch
-
-Method = Literal["moderated", "sandwich"]
+CompositionMethod = Literal["moderated", "sandwich"]
 
 
+@shared_parameters
 def composition(
     data: Data,
     *,
@@ -31,12 +38,12 @@ def composition(
     sigma: float | Sequence[float] | None = None,
     layer: str | None = None,
     size_key: str | None = None,
-    method: Method = "moderated",
+    method: CompositionMethod = "moderated",
     leakage: bool = True,
     min_cells: int = 10,
     min_samples: int = 4,
     min_detected: int = 100,
-    device: "str | torch.device" = "auto",
+    device: str | torch.device = "auto",
     n_jobs: int | None = None,
     progress: bool = True,
     table_key: str | None = None,
@@ -59,12 +66,6 @@ def composition(
         As in `tl.fit`.
     method
         Whether variances are moderated across triplets.
-    device, n_jobs, progress
-        As in `tl.fit`, for the leakage rates.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------
@@ -75,46 +76,24 @@ def composition(
     --------
     >>> spide.tl.composition(adata, sample_key="patient", condition="response", covariates="age")
     """
-    from spide_scverse._data.cohort import read_for_fit
-    from spide_scverse._fit.composition import run_composition
-    from spide_scverse._fit.tables import triplet_table
-    from spide_scverse._fit.testing import run_tests
 
     adata = resolve_table(data, table_key)
     store.check_writable(adata, key)
-    check_choices(method=(method, Method))
-    settings = checked_settings(
-        store.read_niche_info(adata, key).sigmas,
-        sigma,
-        sample_key=sample_key,
-        condition=condition,
-        reference=reference,
-        interaction=interaction,
-        interaction_reference=interaction_reference,
-        covariates=covariates,
-        index=index,
-        niche=niche,
-        genes=genes,
-        layer=layer,
-        size_key=size_key,
-        method=method,
-        leakage=leakage,
-        min_cells=min_cells,
-        min_samples=min_samples,
-        min_detected=min_detected,
-    )
+    check_choices(method=(method, CompositionMethod))
+    settings = checked_settings(store.read_niche_info(adata, key).sigmas, locals())
     resources = checked_resources(device, n_jobs, progress)
 
-    reading, plan = read_for_fit(adata, key, settings, resources.n_jobs)
+    reading = read_cohort(adata, key, settings, resources.n_jobs)
     settings = reading.settings
     if reading.cell_covariates:
         raise ValueError(
             f"The covariate {reading.cell_covariates[0]!r} varies within sections, and composition compares whole "
             "patients. Leave it out, or pass its mean per patient."
         )
-    fit = run_composition(reading.cohort, plan, settings, resources)
-    table = triplet_table(fit, run_tests(fit, list(range(len(fit.sigmas))), Options(min_samples), resources.n_jobs))
+    plan = plan_new_fit(reading.cohort, settings, resources.n_jobs)
+    fit = fit_composition(Stream(reading.cohort, plan, settings, resources))
+    table = triplet_table(fit, run_tests(fit, Options(min_samples), resources.n_jobs))
     for loss in lost_triplets(fit, min_samples):
         warnings.warn(loss, stacklevel=2)
     excluded = left_out(reading.exclusions + plan.exclusions, *untested(fit, fit.asked(settings.genes)))
-    store.write_answer(adata, key, "composition", table.drop(columns="weight"), excluded, asdict(settings))
+    store.write_answer(adata, key, "composition", table.drop(columns="weight"), excluded, encode(settings))

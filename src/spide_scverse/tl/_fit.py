@@ -1,16 +1,22 @@
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from spide_scverse._data import store
+import torch
+
 from spide_scverse._data.checks.arguments import checked_resources, checked_settings
-from spide_scverse._data.current import counts_fingerprint
-from spide_scverse._data.table import Data, resolve_table
-from spide_scverse._fit.cohort import DfMethod, Method, Random, Stage1
+from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._data.reading import read_cohort
+from spide_scverse._data.stored import store
+from spide_scverse._data.stored.current import counts_fingerprint
+from spide_scverse._docstrings import shared_parameters
+from spide_scverse._fit.driver import fit_cohort
+from spide_scverse._fit.plan import plan_new_fit
+from spide_scverse._fit.stream import Stream
+from spide_scverse._model.settings import DfMethod, MethodName, Random, Stage1
+from spide_scverse._model.steps import FitInfo
 
-if TYPE_CHECKING:
-    import torch
 
-
+@shared_parameters
 def fit(
     data: Data,
     *,
@@ -27,7 +33,7 @@ def fit(
     sigma: float | Sequence[float] | None = None,
     layer: str | None = None,
     size_key: str | None = None,
-    method: Method = "moderated",
+    method: MethodName = "moderated",
     random: Random = "intercept",
     df_method: DfMethod = "satterthwaite",
     stage1: Stage1 = "ols",
@@ -39,7 +45,7 @@ def fit(
     max_iter: int = 50,
     tol: float = 0.01,
     block_size: int | None = None,
-    device: "str | torch.device" = "auto",
+    device: str | torch.device = "auto",
     n_jobs: int | None = None,
     client: Any = None,
     progress: bool = True,
@@ -116,18 +122,6 @@ def fit(
         A gene has converged when a step promises less than this in twice its log-likelihood.
     block_size
         Genes per block; by default, at most 512 and about 16 million counts, or what a GPU has room for.
-    device
-        `"cpu"`, `"cuda"`, a `torch.device`, or `"auto"` for the current GPU where torch can run on it.
-    n_jobs
-        Threads; by default, torch's number.
-    client
-        A `dask.distributed.Client` to run the blocks on. Its workers read lazy counts themselves.
-    progress
-        Whether to show a progress bar.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------
@@ -138,44 +132,17 @@ def fit(
     --------
     >>> spide.tl.fit(adata, sample_key="patient", condition="response", reference="non-responder")
     """
-    from spide_scverse._data.cohort import read_for_fit
-    from spide_scverse._fit.fitting import run
 
     adata = resolve_table(data, table_key)
     store.check_writable(adata, key)
-    settings = checked_settings(
-        store.read_niche_info(adata, key).sigmas,
-        sigma,
-        sample_key=sample_key,
-        condition=condition,
-        reference=reference,
-        interaction=interaction,
-        interaction_reference=interaction_reference,
-        covariates=covariates,
-        within=within,
-        index=index,
-        niche=niche,
-        genes=genes,
-        layer=layer,
-        size_key=size_key,
-        method=method,
-        random=random,
-        df_method=df_method,
-        stage1=stage1,
-        ridge=ridge,
-        leakage=leakage,
-        min_cells=min_cells,
-        min_samples=min_samples,
-        min_detected=min_detected,
-        max_iter=max_iter,
-        tol=tol,
-    )
+    settings = checked_settings(store.read_niche_info(adata, key).sigmas, locals())
     resources = checked_resources(device, n_jobs, progress, client, block_size)
 
-    reading, plan = read_for_fit(adata, key, settings, resources.n_jobs)
-    result = run(reading.cohort, plan, reading.settings, resources)
+    reading = read_cohort(adata, key, settings, resources.n_jobs)
+    plan = plan_new_fit(reading.cohort, reading.settings, resources.n_jobs)
+    result = fit_cohort(Stream(reading.cohort, plan, reading.settings, resources))
 
-    info = store.FitInfo(
+    info = FitInfo(
         settings=reading.settings,
         exclusions=reading.exclusions + plan.exclusions,
         notes=reading.notes,

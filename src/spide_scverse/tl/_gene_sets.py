@@ -1,15 +1,18 @@
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from spide_scverse._data import store
+import torch
+
+from spide_scverse._analyses.set_tests import SET_TESTS, GeneSets, gene_set_table
 from spide_scverse._data.checks.arguments import check_whole, checked_resources, choose_test
-from spide_scverse._data.gene_sets import Net, read_gene_sets
-from spide_scverse._data.table import Data, resolve_table, texts
+from spide_scverse._data.nets import Net, read_gene_sets
+from spide_scverse._data.obs import Data, resolve_table, texts
+from spide_scverse._data.reading import read_fitted
+from spide_scverse._data.stored import store
+from spide_scverse._docstrings import shared_parameters
 
-if TYPE_CHECKING:
-    import torch
 
-
+@shared_parameters
 def gene_sets(
     data: Data,
     *,
@@ -17,7 +20,7 @@ def gene_sets(
     test: str | Sequence[str] | None = None,
     min_genes: int = 5,
     layer: str | None = None,
-    device: "str | torch.device" = "auto",
+    device: str | torch.device = "auto",
     n_jobs: int | None = None,
     client: Any = None,
     progress: bool = True,
@@ -41,14 +44,6 @@ def gene_sets(
         Any of `"pooled"`, `"condition"` and `"celltype"`; by default, all that the fit has.
     min_genes
         The tested genes that a set needs in an index type. It also needs as many outside it as within.
-    layer
-        Where the counts are now, if they have moved since the fit.
-    device, n_jobs, client, progress
-        As in `tl.fit`.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------
@@ -59,20 +54,16 @@ def gene_sets(
     >>> sets = {"first ten": adata.var_names[:10], "next ten": adata.var_names[10:20]}
     >>> spide.tl.gene_sets(adata, net=sets)
     """
-    from spide_scverse._data.cohort import read_again
-    from spide_scverse._fit.analysis import Analysis
-    from spide_scverse._fit.gene_sets import TESTS, GeneSets, gene_set_table
 
     adata = resolve_table(data, table_key)
     store.check_writable(adata, key)
     check_whole(1, min_genes=min_genes)
     fit, results = store.read_fit(adata, key), store.read_results(adata, key)
-    available = TESTS if results.flat else TESTS[:1]
+    available = SET_TESTS if results.flat else SET_TESTS[:1]
     tests = [choose_test(name, available) for name in texts(test) or available]
     sets = GeneSets(*read_gene_sets(net, fit.gene_names), min_genes)
     resources = checked_resources(device, n_jobs, progress, client)
 
-    table, untested = gene_set_table(
-        Analysis(*read_again(adata, key, layer, resources.n_jobs), resources, results.options), fit, sets, tests
-    )
+    fitted = read_fitted(adata, key, layer, resources.n_jobs)
+    table, untested = gene_set_table(fitted, results.options, sets, tests, resources)
     store.write_answer(adata, key, "gene_sets", table, untested, {"test": tests, "min_genes": min_genes})

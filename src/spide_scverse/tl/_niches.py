@@ -1,20 +1,21 @@
 import warnings
 from collections.abc import Mapping, Sequence
-from itertools import product
 
-import numpy as np
-
-from spide_scverse._arrays import Array, members
-from spide_scverse._cells.niches import Edge, section_niches
-from spide_scverse._data import limits, store
+from spide_scverse._cells.kernel import Edge, kernel_counts
+from spide_scverse._data import limits
 from spide_scverse._data.checks.arguments import bandwidths, check_choices, check_positive, check_whole
 from spide_scverse._data.checks.labels import check_labels
 from spide_scverse._data.coordinates import read_positions
-from spide_scverse._data.table import Data, resolve_table
-from spide_scverse._data.tissue import merge_types, niche_fingerprint, piece_codes, read_labels, read_tissue
-from spide_scverse._threads import default_threads, largest_first
+from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._data.stored import store
+from spide_scverse._data.tissue import niche_fingerprint, piece_codes, read_labels, read_tissue, type_niches
+from spide_scverse._docstrings import shared_parameters
+from spide_scverse._model.niche import counted_types
+from spide_scverse._model.steps import NicheInfo
+from spide_scverse._run.threads import default_threads
 
 
+@shared_parameters
 def niches(
     data: Data,
     *,
@@ -60,12 +61,6 @@ def niches(
     edge
         Correct for the section's bounding box at each counted cell (`"diggle"`), at the cell whose niche it is
         (`"uniform"`), or not at all (`"none"`).
-    n_jobs
-        Threads; by default, torch's number.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------
@@ -89,26 +84,18 @@ def niches(
     check_labels(cell_type, cluster_key)
     check_labels(section, library_key)
     types = cell_type.categories.tolist()
-    names, niche_of_type = merge_types(types, merge)
+    niches = type_niches(types, merge)
     positions = read_positions(data, adata, spatial_key, coordinate_system) * um_per_unit
     tissue = read_tissue(adata, positions, section, cell_type.codes, sigmas, n_jobs)
     for note in tissue.notes:
-        warnings.warn(note, stacklevel=2)
+        warnings.warn(str(note), stacklevel=2)
 
-    niche = np.array(niche_of_type)[cell_type.codes]
-    densities = [np.full((adata.n_obs, len(names)), np.nan, np.float32) for _ in sigmas]
-
-    def fill(job: tuple[Array, int]) -> None:
-        rows, bandwidth = job
-        densities[bandwidth][rows] = section_niches(
-            tissue.position[rows, :2], niche[rows], len(names), sigmas[bandwidth], edge
-        )
-
-    sections = members(piece_codes(tissue.position))
-    largest_first(fill, list(product(sections, range(len(sigmas)))), n_jobs, lambda job: len(job[0]))
-
+    counted = counted_types(niches, types).argmax(1)[cell_type.codes]
+    values = kernel_counts(
+        tissue.position[:, :2], piece_codes(tissue.position), counted, len(niches), sigmas, edge, n_jobs
+    )
     source = spatial_key if coordinate_system is None else None
-    info = store.NicheInfo(
+    info = NicheInfo(
         cluster_key=cluster_key,
         library_key=library_key,
         spatial_key=source,
@@ -117,9 +104,8 @@ def niches(
         edge=edge,
         sigmas=sigmas,
         types=types,
-        niches=names,
-        niche_of_type=niche_of_type,
+        niches=niches,
         notes=tissue.notes,
         fingerprint=niche_fingerprint(adata, cluster_key, library_key, source, tissue.position),
     )
-    store.write_niches(adata, key, info, tissue.position, densities)
+    store.write_niches(adata, key, info, tissue.position, values)

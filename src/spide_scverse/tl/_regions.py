@@ -3,24 +3,29 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from spide_scverse._arrays import labelled
+from spide_scverse._analyses.regions.compare import RegionRun
 from spide_scverse._cells.survey import libraries
-from spide_scverse._data import limits, store
-from spide_scverse._data.blocks import cut_blocks, read_sections
+from spide_scverse._data import limits
 from spide_scverse._data.checks.arguments import check_choices, check_whole, checked_resources, seed_of
-from spide_scverse._data.checks.counts import checked_counts
 from spide_scverse._data.checks.labels import check_labels
+from spide_scverse._data.checks.raw_counts import checked_counts
 from spide_scverse._data.coordinates import read_positions
 from spide_scverse._data.features import read_features
-from spide_scverse._data.table import Data, identifiers, resolve_table, text, texts
+from spide_scverse._data.obs import Data, identifiers, resolve_table, text, texts
+from spide_scverse._data.region_cells import choose_reference, comparisons, read_region_cells
+from spide_scverse._data.sections import cut_spatial_blocks, read_sections
+from spide_scverse._data.stored import store
 from spide_scverse._data.variables import read_sizes
-from spide_scverse._fit.cohort import RegionMethod
-from spide_scverse._fit.left_out import left_out
+from spide_scverse._docstrings import shared_parameters
 from spide_scverse._fit.panel import check_enough_genes
-from spide_scverse._fit.record import Exclusion
 from spide_scverse._messages import listed
+from spide_scverse._model.comparison import Comparison
+from spide_scverse._model.settings import RegionMethod
+from spide_scverse._results.columns import by_pvalue
+from spide_scverse._results.left_out import left_out
 
 
+@shared_parameters
 def regions(
     data: Data,
     *,
@@ -54,8 +59,6 @@ def regions(
         An AnnData or a SpatialData.
     groupby
         The column of `obs` with the regions. They should not have been drawn from the genes that are tested.
-    library_key
-        The column of `obs` with the sections. None says that all the cells lie in one section.
     reference
         The region that the others are compared with, or `"rest"` for all other cells. By default the first of two
         regions, or the rest where there are more.
@@ -81,12 +84,6 @@ def regions(
         Where the coordinates are, as in `tl.niches`. Their units do not matter.
     rng
         A seed or a generator, for the clusters.
-    n_jobs, progress
-        As in `tl.fit`.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------
@@ -98,11 +95,12 @@ def regions(
     >>> section = spide.datasets.simulate(design="regions", spatial_field=0.3, rng=0)
     >>> spide.tl.regions(section, groupby="region", library_key=None)
     """
-    from spide_scverse._data.regions import choose_reference, comparisons, read_region_cells, why_untestable
-    from spide_scverse._fit.region_tables import RegionRun
-    from spide_scverse._fit.regions import Comparison
-    from spide_scverse._fit.tables import by_pvalue
 
+    arguments = {
+        name: value
+        for name, value in locals().items()
+        if name not in ("data", "n_jobs", "progress", "table_key", "key")
+    }
     adata = resolve_table(data, table_key)
     store.check_writable(adata, key)
     check_choices(method=(method, RegionMethod))
@@ -115,7 +113,7 @@ def regions(
     limits.FIELD_SECTIONS.check(len(section.categories) * (method == "glmm"), "With method='glmm', this table")
     xy = read_positions(data, adata, spatial_key, coordinate_system)[:, :2]
     if sample_key is None:
-        cluster = cut_blocks(adata, xy, section, n_blocks, np.random.default_rng(seed))
+        cluster = cut_spatial_blocks(adata, xy, section, n_blocks, np.random.default_rng(seed))
     else:
         patient = identifiers(adata, sample_key, "sample_key")
         limits.UNITS.check(len(patient.categories), f"obs[{sample_key!r}]")
@@ -133,35 +131,13 @@ def regions(
     whole = Comparison(np.arange(adata.n_obs), xy, section.codes.astype(int), cluster, size, xy[:, :0])
     asked, panel = features.asked(texts(genes)), features.is_gene & (size_key is None and method != "wald")
     run = RegionRun(counts, features.names, asked, panel, method, sample_key is None, min_counts, resources, seed)
-    tables, untested = [], []
-    for region, contrast, comparison in comparisons(cells, variables, reference, whole):
-        if reason := why_untestable(comparison, method):
-            untested.append(Exclusion("region", reason, region, n_cells=int(comparison.columns[:, -1].sum())))
-            continue
-        table, untested_genes = run.compare(comparison, contrast)
-        table.insert(1, "region", labelled(np.zeros(len(table), int), [region]))
-        table.insert(2, "contrast", labelled(np.zeros(len(table), int), [contrast]))
-        tables.append(table.assign(n_clusters=len(set(comparison.cluster[comparison.columns[:, -1] > 0]))))
-        exclusions += untested_genes
+    tables, not_compared = run.compare_all(comparisons(cells, variables, reference, whole))
+    untested = [left for left in not_compared if left.kind == "region"]
     if untested:
         message = f"Regions that cannot be tested: {listed(left.name for left in untested)} ({untested[0].reason})."
         if not tables:
             raise ValueError(message)
         warnings.warn(message, stacklevel=2)
-    arguments = {
-        "groupby": groupby,
-        "library_key": library_key,
-        "reference": reference,
-        "method": method,
-        "n_blocks": n_blocks,
-        "sample_key": sample_key,
-        "covariates": covariates,
-        "genes": texts(genes),
-        "layer": layer,
-        "size_key": size_key,
-        "min_counts": min_counts,
-        "spatial_key": spatial_key,
-        "coordinate_system": coordinate_system,
-        "rng": seed,
-    }
-    store.write_answer(adata, key, "regions", by_pvalue(tables), left_out(untested + exclusions), arguments)
+    arguments |= {"reference": reference, "covariates": covariates, "genes": texts(genes), "rng": seed}
+    excluded = left_out(untested + exclusions + not_compared[len(untested) :])
+    store.write_answer(adata, key, "regions", by_pvalue(tables), excluded, arguments)

@@ -2,13 +2,15 @@ import numpy as np
 import pandas as pd
 
 from spide_scverse._arrays import labelled, per_group
-from spide_scverse._data import store
-from spide_scverse._data.blocks import MARK, cut_blocks, is_blocks, read_sections
 from spide_scverse._data.checks.arguments import check_key, check_whole, seed_of
 from spide_scverse._data.coordinates import read_positions
-from spide_scverse._data.table import Data, resolve_table
+from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._data.sections import MARK, are_spatial_blocks, cut_spatial_blocks, read_sections
+from spide_scverse._data.stored import store
+from spide_scverse._docstrings import shared_parameters
 
 
+@shared_parameters
 def spatial_blocks(
     data: Data,
     *,
@@ -28,18 +30,12 @@ def spatial_blocks(
     ----------
     data
         An AnnData or a SpatialData.
-    library_key
-        The column of `obs` with the sections. None says that all the cells lie in one section.
     n_blocks
         Blocks per section, by k-means on the coordinates.
     key_added
         The column of `obs` to write.
     spatial_key, coordinate_system
         Where the coordinates are, as in `tl.niches`.
-    rng
-        A seed or a generator.
-    table_key
-        The table of a SpatialData that has several.
 
     Returns
     -------
@@ -53,12 +49,12 @@ def spatial_blocks(
     check_key(key_added)
     check_whole(2, n_blocks=n_blocks)
     store.check_can_hold(adata)
-    if (key_added in adata.obs.columns or key_added in adata.uns) and not is_blocks(adata, key_added):
+    if (key_added in adata.obs.columns or key_added in adata.uns) and not are_spatial_blocks(adata, key_added):
         raise ValueError(f"{key_added!r} holds something else, which would be lost. Delete it, or choose `key_added`.")
     section = read_sections(adata, library_key)
     xy = read_positions(data, adata, spatial_key, coordinate_system)[:, :2]
     seed = seed_of(rng)
-    block = cut_blocks(adata, xy, section, n_blocks, np.random.default_rng(seed))
+    block = cut_spatial_blocks(adata, xy, section, n_blocks, np.random.default_rng(seed))
 
     sections = pd.Series(section.categories[per_group(block[block >= 0], section.codes[block >= 0])])
     numbers = sections.groupby(sections).cumcount() + 1

@@ -1,14 +1,16 @@
 import warnings
-from functools import partial
 
-from spide_scverse._data import store
 from spide_scverse._data.checks.arguments import check_choices, check_whole
-from spide_scverse._data.current import current_fit
-from spide_scverse._data.table import Data, resolve_table
-from spide_scverse._fit.cohort import Combine, Options, Procedure
-from spide_scverse._fit.losses import lost_responses, lost_triplets
+from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._data.stored import store
+from spide_scverse._data.stored.current import current_fit
+from spide_scverse._docstrings import shared_parameters
+from spide_scverse._model.settings import Combine, Options, Procedure
+from spide_scverse._results.all_tables import all_results
+from spide_scverse._results.losses import lost_responses, lost_triplets
 
 
+@shared_parameters
 def test(
     data: Data,
     *,
@@ -39,10 +41,6 @@ def test(
     weighted
         Under `"bh"` with a condition, let each triplet's pooled test weight its condition test in the q-values, and the
         reverse. This finds more of the effects that one arm alone shows. P-values are the same either way.
-    table_key
-        The table of a SpatialData that has several.
-    key
-        The name of the analysis.
 
     Returns
     -------
@@ -53,10 +51,6 @@ def test(
     --------
     >>> spide.tl.test(adata)
     """
-    from spide_scverse._fit.flat_tables import celltype_table, overall_table
-    from spide_scverse._fit.tables import inflation_table, level_tables, of_test
-    from spide_scverse._fit.testing import run_tests
-    from spide_scverse._fit.workers import threads
 
     adata = resolve_table(data, table_key)
     store.check_writable(adata, key)
@@ -65,19 +59,7 @@ def test(
     settings = current_fit(adata, key).settings
     fit = store.read_fit(adata, key)
     options = Options(min_samples or settings.min_samples, bool(weighted), combine, procedure)
-    tests = run_tests(fit, list(range(len(fit.sigmas))), options)
-    by_name = {name: of_test(fit, tests, name) for name in fit.contrasts["test"].unique()}
-    with threads() as workers:
-        flat = {"celltype": partial(celltype_table, fit, options), "overall": partial(overall_table, fit)}
-        pending = {name: workers.submit(table) for name, table in flat.items() if settings.condition is not None}
-        tables = workers.map(partial(level_tables, fit), by_name.values())
-        inflation = workers.map(partial(inflation_table, fit, min_samples=options.min_samples), by_name.values())
-        results = store.Results(
-            options,
-            dict(zip(by_name, tables, strict=True)),
-            dict(zip(by_name, inflation, strict=True)),
-            {name: table.result() for name, table in pending.items()},
-        )
+    results = all_results(fit, options)
     for loss in (*lost_triplets(fit, options.min_samples), *lost_responses(fit, options.min_samples)):
         warnings.warn(loss, stacklevel=2)
     store.write_results(adata, key, results)

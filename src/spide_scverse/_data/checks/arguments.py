@@ -1,20 +1,21 @@
 """Checks of plain arguments."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import fields
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 import numpy as np
+import torch
 
 from spide_scverse._data import limits
-from spide_scverse._data.table import text, texts
-from spide_scverse._fit.cohort import DfMethod, Method, Random, Resources, Settings, Stage1
+from spide_scverse._data.obs import text, texts
 from spide_scverse._messages import require_known
-from spide_scverse._threads import default_threads
-
-if TYPE_CHECKING:
-    import torch
+from spide_scverse._model.method_rules import METHODS
+from spide_scverse._model.settings import DfMethod, MethodName, Random, Resources, Settings, Stage1
+from spide_scverse._run.device import local_device
+from spide_scverse._run.threads import default_threads
 
 TESTS = ("condition", "pooled", "celltype", "overall", "composition", "gene_sets", "regions")
 
@@ -50,16 +51,16 @@ def check_choices(**choices: tuple[str, Any]) -> None:
         require_known([value], get_args(literal), name, "the choices")
 
 
-def checked_settings(available_sigmas: list[float], sigma: Any, **arguments: Any) -> Settings:
-    """The settings, with every label as text."""
-    labels = {name: texts(arguments.get(name)) for name in ("index", "niche", "genes")}
-    levels = {
-        name: text(arguments[name]) for name in ("reference", "interaction_reference") if arguments[name] is not None
-    }
-    others = {"covariates": texts(arguments["covariates"]) or [], "leakage": bool(arguments["leakage"])}
-    sigmas = [available_sigmas[bandwidth] for bandwidth in find_bandwidths(sigma, available_sigmas)]
-    arguments |= labels | levels | others
-    settings = Settings(sigmas=sigmas, **arguments)
+def checked_settings(available_sigmas: list[float], given: Mapping[str, Any]) -> Settings:
+    """The settings among a function's arguments, with every label as text."""
+    arguments = {field.name: given[field.name] for field in fields(Settings) if given.get(field.name) is not None}
+    for name in {"index", "niche", "genes", "covariates"} & set(arguments):
+        arguments[name] = texts(arguments[name])
+    for name in {"reference", "interaction_reference"} & set(arguments):
+        arguments[name] = text(arguments[name])
+    sigmas = [available_sigmas[bandwidth] for bandwidth in find_bandwidths(given["sigma"], available_sigmas)]
+    arguments |= {"sigmas": sigmas, "sample_key": given["sample_key"], "leakage": bool(given["leakage"])}
+    settings = Settings(**arguments)
     _check_method(settings)
     check_whole(1, min_cells=settings.min_cells, max_iter=settings.max_iter, min_detected=settings.min_detected)
     check_whole(2, min_samples=settings.min_samples)
@@ -76,16 +77,17 @@ def checked_settings(available_sigmas: list[float], sigma: Any, **arguments: Any
 
 def _check_method(settings: Settings) -> None:
     check_choices(
-        method=(settings.method, Method),
+        method=(settings.method, MethodName),
         random=(settings.random, Random),
         df_method=(settings.df_method, DfMethod),
         stage1=(settings.stage1, Stage1),
     )
     if not 0 <= settings.ridge < np.inf:
         raise ValueError(f"`ridge` must be a finite number of at least 0, not {settings.ridge}.")
-    for name, method in {"random": "mixed", "df_method": "mixed", "ridge": "mixed", "stage1": "two_stage"}.items():
-        if settings.method != method and getattr(settings, name) != getattr(Settings, name):
-            raise ValueError(f"`{name}` is for method={method!r}. Pass that too, or leave `{name}` out.")
+    for method, rules in METHODS.items():
+        for name in rules.arguments if method != settings.method else ():
+            if getattr(settings, name) != getattr(Settings, name):
+                raise ValueError(f"`{name}` is for method={method!r}. Pass that too, or leave `{name}` out.")
 
 
 def bandwidths(sigma: Any) -> list[float]:
@@ -108,7 +110,7 @@ def find_bandwidths(sigma: Any, available: Any) -> list[int]:
 
 
 def checked_resources(
-    device: "str | torch.device", n_jobs: int | None, progress: bool, client: Any = None, block_size: int | None = None
+    device: str | torch.device, n_jobs: int | None, progress: bool, client: Any = None, block_size: int | None = None
 ) -> Resources:
     check_whole(1, block_size=block_size, n_jobs=n_jobs)
     kind = str(device).partition(":")[0]
@@ -120,27 +122,8 @@ def checked_resources(
     if kind == "cpu" or (kind == "auto" and client is not None):
         device = "cpu"
     elif client is None:
-        device = _local_device(str(device))
+        device = local_device(str(device))
     return Resources(block_size, str(device), n_jobs or default_threads(), progress, client)
-
-
-def _local_device(device: str) -> str:
-    """The GPU by its number, since other threads do not share the caller's current one."""
-    import torch
-
-    if torch.cuda.is_available():
-        number = int(device.partition(":")[2] or torch.cuda.current_device())
-        if device != "auto" or _has_kernels(torch.cuda.get_arch_list(), *torch.cuda.get_device_capability(number)):
-            return f"cuda:{number}"
-    elif device != "auto":
-        raise ValueError("torch finds no CUDA device. Install a CUDA build of torch, or pass device='cpu'.")
-    return "cpu"
-
-
-def _has_kernels(architectures: list[str], major: int, minor: int) -> bool:
-    """Compiled kernels run on later minor versions, and PTX on any later GPU. ROCm's builds list neither."""
-    built = [(kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(architectures))]
-    return not built or any(n <= 10 * major + minor and (kind == "compute" or n // 10 == major) for kind, n in built)
 
 
 def seed_of(rng: int | np.random.Generator | None) -> int:

@@ -15,7 +15,7 @@ from pandas.api.types import is_float_dtype
 from scipy.spatial import KDTree
 
 from spide_scverse._arrays import Array, group_codes, per_group, permute_within
-from spide_scverse._data.table import column
+from spide_scverse._data.obs import column
 from spide_scverse._messages import listed
 
 # Where the readers of spatialdata-io and squidpy put CosMx's coordinates on the whole slide.

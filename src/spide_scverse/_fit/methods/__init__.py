@@ -1,21 +1,13 @@
-"""The estimators: how each reduces the cells to evidence, and tests it across patients."""
+"""An object per estimator: how it reduces the cells to evidence, and tests that across patients."""
 
-from spide_scverse._fit.context import Context
-from spide_scverse._fit.methods import mixed, tiled, two_stage
-from spide_scverse._fit.methods.cell_fit import CellFit
-from spide_scverse._stats.across import Contrasts, across_patients
-from spide_scverse._stats.least_squares import Weighted
+from spide_scverse._fit.context import Context, Shared
+from spide_scverse._fit.methods.estimator import Estimator
+from spide_scverse._fit.methods.mixed import Mixed
+from spide_scverse._fit.methods.tiled import Tiled
+from spide_scverse._fit.methods.two_stage import TwoStage
 
-ESTIMATORS = {
-    "moderated": tiled.fit_blocks,
-    "sandwich": tiled.fit_blocks,
-    "two_stage": two_stage.fit_blocks,
-    "mixed": mixed.fit_blocks,
-}
+ESTIMATORS: dict[str, type[Estimator]] = {"tiled": Tiled, "two_stage": TwoStage, "mixed": Mixed}
 
 
-def contrasts(context: Context, fit: CellFit, weighted: Weighted) -> list[Contrasts]:
-    """The tests of each of the fit's designs."""
-    if context.settings.method == "mixed":
-        return [mixed.wald_test(context, fit, weighted, design) for design in fit.designs]
-    return [across_patients(weighted, design) for design in fit.designs]
+def estimator_for(context: Context, shared: Shared) -> Estimator:
+    return ESTIMATORS[context.settings.rules.estimator](context, shared)

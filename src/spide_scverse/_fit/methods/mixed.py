@@ -1,8 +1,6 @@
 """spiDE's mixed model."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -14,79 +12,95 @@ from spide_scverse._cells.block import Block
 from spide_scverse._cells.evidence import Evidence
 from spide_scverse._cells.solver import Solution
 from spide_scverse._cells.units import UnitFit, refit_units
-from spide_scverse._fit.context import Context, Shared, unit_design
-from spide_scverse._fit.methods.cell_fit import CellFit, drop_failures
-from spide_scverse._stats.across import Contrasts, across_patients
+from spide_scverse._fit.context import Context
+from spide_scverse._fit.methods.estimator import Estimator, PatientEvidence, drop_failures
+from spide_scverse._stats.across import Contrasts
 from spide_scverse._stats.components import predict_units, satterthwaite_df, scoring_step
-from spide_scverse._stats.least_squares import UnitDesign, Weighted
-from spide_scverse._stats.study import mixed_regressions
+from spide_scverse._stats.least_squares import UnitDesign
+from spide_scverse._stats.regressions import mixed_regressions, unit_design
 
+# The variance components settle in a handful of rounds, to this share of their size.
 MAX_ROUNDS = 30
 SETTLED = 1e-3
 
 
-def fit_blocks(
-    context: Context, bandwidth: int, blocks: list[Block], solutions: list[Solution], shared: Shared
-) -> CellFit:
-    """Penalised quasi-likelihood, with variance components that these genes set if there are none yet."""
-    settings, designs = context.settings, _mixed_designs(context)
-    n_nuisance, n_niches = context.cells.nuisance.shape[1], len(context.cells.niches[bandwidth].sd)
-    free = [settings.random != "none", *[False] * n_nuisance, *[settings.random == "slope"] * n_niches]
-    is_free = torch.tensor(free, device=context.device)
-    fits = [UnitFit.from_shared(block, one.coefficients) for block, one in zip(blocks, solutions, strict=True)]
+class Mixed(Estimator):
+    """Penalised quasi-likelihood. The evidence is on the intercept, depth, any covariates, then the niches."""
 
-    def refit(fits: list[UnitFit], variance: Tensor) -> list[UnitFit]:
+    def evidence(self, bandwidth: int, blocks: list[Block], solutions: list[Solution]) -> PatientEvidence:
+        context, designs, known = self.context, _mixed_designs(self.context), self.shared.variances
+        fits = [UnitFit.from_shared(block, one.coefficients) for block, one in zip(blocks, solutions, strict=True)]
+        if known is None:
+            usable = torch.cat([solution.converged for solution in solutions])
+            fits, variance = self._learn_components(blocks, fits, usable, designs[0])
+        else:
+            variance = context.tensor(np.insert(known[bandwidth], 1, np.zeros(context.cells.nuisance.shape[1])))
+            fits = self._refit(blocks, fits, variance, designs[0])
+        fit = join(fits, torch.cat)
+        evidence = Evidence(fit.information, fit.weighted_slopes, torch.zeros_like(fit.dispersion))
+        return PatientEvidence(
+            **vars(evidence),
+            converged=drop_failures(evidence, fit.converged),
+            dispersion=fit.dispersion,
+            working_dispersion=fit.working_dispersion,
+            designs=designs,
+            variance=variance,
+        )
+
+    def test(self, evidence: PatientEvidence, design: UnitDesign) -> Contrasts:
+        """Wald tests of the intercept and then the niches, with the model's own variances.
+
+        A random intercept has the sandwich instead: genes share its variance in the model, but not in tissue.
+        """
+        settings, cells, found = self.context.settings, self.context.cells, super().test(evidence, design)
+        residual_df = max(len(cells.rows) - design.n_coefficients, 1)
+        if settings.df_method == "satterthwaite":
+            df = satterthwaite_df(evidence.weighted, design, evidence.variance, residual_df)
+        elif settings.random == "slope" or (settings.random == "intercept" and self.context.study.contrasts):
+            df = torch.full_like(found.df, len(cells.units) - int(torch.linalg.matrix_rank(design.dense[:, -1])))
+        else:
+            df = torch.full_like(found.df, residual_df)
+        variance = found.model_variance.clone()
+        if settings.random != "none":
+            variance[:, 0] = found.variance[:, 0]
+            df[:, 0] = found.df[:, 0] if settings.df_method == "satterthwaite" else df[:, 0]
+        return replace(found, variance=variance, df=df)
+
+    def _refit(self, blocks: list[Block], fits: list[UnitFit], variance: Tensor, design: UnitDesign) -> list[UnitFit]:
         def target(fit: UnitFit, _: Tensor) -> Tensor:
-            return predict_units(fit.information, fit.weighted_slopes, designs[0], variance)
+            return predict_units(fit.information, fit.weighted_slopes, design, variance)
 
+        settings = self.context.settings
         return [refit_units(*pair, target, settings.max_iter, settings.tol) for pair in zip(blocks, fits, strict=True)]
 
-    if shared.variances is not None:
-        variance = torch.tensor(np.insert(shared.variances[bandwidth], 1, np.zeros(n_nuisance)), device=context.device)
-        fits = refit(fits, variance)
-    else:
-        variance, usable = 1e-2 * is_free.double(), torch.cat([solution.converged for solution in solutions])
-        pilot = torch.tensor(shared.pilot, device=context.device)
+    def _learn_components(
+        self, blocks: list[Block], fits: list[UnitFit], usable: Tensor, design: UnitDesign
+    ) -> tuple[list[UnitFit], Tensor]:
+        """Alternate between the pilot's variance components and the fits."""
+        cells, random = self.context.cells, self.context.settings.random
+        free = [random != "none", *[False] * cells.nuisance.shape[1], *[random == "slope"] * cells.n_niches]
+        is_free, pilot = self.context.tensor(free), self.context.tensor(self.shared.pilot)
+        variance = 1e-2 * is_free.double()
         for number in range(MAX_ROUNDS):
-            fit, before, sound = join(fits, torch.cat), variance, pilot[usable[pilot]]
-            step = partial(scoring_step, fit.information, fit.weighted_slopes, designs[0], sound, free=is_free)
-            variance = _settle(step, variance)
-            fits = refit(fits, variance)
+            fit, at_start, sound = join(fits, torch.cat), variance, pilot[usable[pilot]]
+            for _ in range(MAX_ROUNDS):
+                before = variance
+                variance = scoring_step(fit.information, fit.weighted_slopes, design, sound, variance, is_free)
+                if _settled(before, variance):
+                    break
+            fits = self._refit(blocks, fits, variance, design)
             usable = torch.cat([fit.converged for fit in fits])
-            if number and _settled(before, variance):
+            if number and _settled(at_start, variance):
                 break
-    fit = join(fits, torch.cat)
-    evidence = Evidence(fit.information, fit.weighted_slopes, torch.zeros_like(fit.dispersion))
-    converged = drop_failures(evidence, fit.converged)
-    return CellFit(evidence, converged, fit.dispersion, fit.working_dispersion, designs, variance)
-
-
-def wald_test(context: Context, fit: CellFit, weighted: Weighted, design: UnitDesign) -> Contrasts:
-    """Of the intercept and then the niches, with the model's own variances.
-
-    A random intercept has the sandwich instead: genes share its variance in the model, but not in tissue.
-    """
-    settings, cells, found = context.settings, context.cells, across_patients(weighted, design)
-    residual_df = max(len(cells.rows) - design.n_coefficients, 1)
-    if settings.df_method == "satterthwaite":
-        df = satterthwaite_df(weighted, design, fit.variance, residual_df)
-    elif settings.random == "slope" or (settings.random == "intercept" and context.study.contrasts):
-        df = torch.full_like(found.df, len(cells.units) - int(torch.linalg.matrix_rank(design.dense[:, -1])))
-    else:
-        df = torch.full_like(found.df, residual_df)
-    variance = found.model_variance.clone()
-    if settings.random != "none":
-        variance[:, 0] = found.variance[:, 0]
-        df[:, 0] = found.df[:, 0] if settings.df_method == "satterthwaite" else df[:, 0]
-    return replace(found, variance=variance, df=df)
+        return fits, variance
 
 
 def _mixed_designs(context: Context) -> list[UnitDesign]:
     """One model, written once for each test: the intercept and the slopes follow the design; depth does not."""
-    cells, n_niches = context.cells, len(context.cells.niches[0].sd)
-    level, n_nuisance = cells.nuisance_level - cells.nuisance_level.mean(0), cells.nuisance.shape[1]
-    common = np.zeros((len(level), 1 + n_nuisance + n_niches, n_nuisance))
-    common[:, 0], common[:, 1 : 1 + n_nuisance] = level, np.eye(n_nuisance)
+    cells, n_niches = context.cells, context.cells.n_niches
+    mean, n_nuisance = cells.nuisance_mean - cells.nuisance_mean.mean(0), cells.nuisance.shape[1]
+    common = np.zeros((len(mean), 1 + n_nuisance + n_niches, n_nuisance))
+    common[:, 0], common[:, 1 : 1 + n_nuisance] = mean, np.eye(n_nuisance)
     designs = []
     for regression in mixed_regressions(context.study, cells.units):
         design = unit_design(regression, 1 + n_niches, context.device)
@@ -101,11 +115,3 @@ def _mixed_designs(context: Context) -> list[UnitDesign]:
 
 def _settled(before: Tensor, after: Tensor) -> bool:
     return bool(((after - before).abs() <= SETTLED * (after + 1e-3)).all())
-
-
-def _settle(step: Callable[[Tensor], Tensor], variance: Tensor) -> Tensor:
-    for _ in range(MAX_ROUNDS):
-        before, variance = variance, step(variance)
-        if _settled(before, variance):
-            break
-    return variance

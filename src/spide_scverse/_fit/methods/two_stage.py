@@ -8,34 +8,35 @@ from spide_scverse._cells.block import Block
 from spide_scverse._cells.evidence import Evidence
 from spide_scverse._cells.solver import Solution
 from spide_scverse._cells.units import UnitFit, linear_units, refit_units
-from spide_scverse._fit.context import Context, Shared
-from spide_scverse._fit.methods.cell_fit import CellFit, drop_failures, shared_variance
+from spide_scverse._fit.context import Context
+from spide_scverse._fit.methods.estimator import Estimator, PatientEvidence
 
+# A patient's own coefficients start within about 1 of the shared ones.
 OWN_FIT_RIDGE = 1.0
+# With less, a patient's slope has an error above 4 and is mostly the ridge.
 MIN_PRECISION = 0.05
 
 
-def fit_blocks(
-    context: Context, bandwidth: int, blocks: list[Block], solutions: list[Solution], shared: Shared
-) -> CellFit:
+class TwoStage(Estimator):
     """Each unit's slopes from its own cells alone, with a precision for each."""
-    if context.settings.is_linear:
-        fits = [linear_units(block, _normalised(context, block)) for block in blocks]
-    else:
-        fits = [_own_fit(context, block, solution) for block, solution in zip(blocks, solutions, strict=True)]
-    fit, designs = join(fits, torch.cat), context.unit_designs(bandwidth)
-    evidence = _one_at_a_time(fit, len(designs[0].tested))
-    converged = drop_failures(evidence, fit.converged)
-    variance = shared_variance(evidence, designs[0], shared, bandwidth)
-    return CellFit(evidence, converged, fit.dispersion, fit.working_dispersion, designs, variance)
+
+    def evidence(self, bandwidth: int, blocks: list[Block], solutions: list[Solution]) -> PatientEvidence:
+        context = self.context
+        if context.settings.is_linear:
+            fits = [linear_units(block, _normalised(context, block)) for block in blocks]
+        else:
+            fits = [_own_fit(context, block, solution) for block, solution in zip(blocks, solutions, strict=True)]
+        fit = join(fits, torch.cat)
+        evidence = _one_at_a_time(fit, context.cells.n_niches)
+        return self._between_patients(bandwidth, evidence, fit.converged, fit.dispersion, fit.working_dispersion)
 
 
 def _normalised(context: Context, block: Block) -> Tensor:
     """Log1p counts at the typical depth, unless the values are normalised already."""
     if context.is_normalised:
         return block.counts
-    level = context.cells.nuisance_level[context.cells.unit, :1]
-    log_size = block.design.slabs.spread(context.cells.nuisance[:, :1] + level - level.mean())
+    mean = context.cells.nuisance_mean[context.cells.unit, :1]
+    log_size = block.design.slabs.spread(context.cells.nuisance[:, :1] + mean - mean.mean())
     return (block.counts / log_size.exp()).add_(1).log_()
 
 

@@ -1,0 +1,1 @@
+"""Expression between labelled regions of tissue."""

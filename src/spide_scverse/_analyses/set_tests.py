@@ -1,0 +1,191 @@
+"""Test sets of genes. Each patient's part in each estimate is recomputed from the counts, an index type at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from spide_scverse._analyses.resumed import learned, resume
+from spide_scverse._arrays import Array, labelled, members
+from spide_scverse._fit.cell_fit import patient_evidence
+from spide_scverse._fit.context import Context, Genes, Shared
+from spide_scverse._fit.flat import IndexResponses
+from spide_scverse._fit.pseudobulk import Pseudobulk
+from spide_scverse._fit.stream import Request, Stream
+from spide_scverse._model.notes import Exclusion
+from spide_scverse._model.record import Fit, Status
+from spide_scverse._model.settings import Options, Resources
+from spide_scverse._model.steps import Fitted
+from spide_scverse._results.columns import ALPHA, by_pvalue, inference_columns
+from spide_scverse._results.leak_flags import leaked_slopes
+from spide_scverse._results.left_out import left_out
+from spide_scverse._results.one_bandwidth import tested_index_types
+from spide_scverse._stats.across import across_patients, to_numpy
+from spide_scverse._stats.combining import cauchy, student_errors, student_pvalue
+from spide_scverse._stats.competitive import compare_sets
+from spide_scverse._stats.fdr import benjamini_hochberg
+from spide_scverse._stats.markers import MIN_RATIO
+
+SET_TESTS = ["pooled", "condition", "celltype"]
+# Only the errors are recomputed, and the evidence takes a step of its own, so the fit need not go as far.
+TOLERANCE = 300
+
+
+@dataclass(frozen=True)
+class GeneSets:
+    names: list[str]
+    members: sparse.csr_array  # (sets, genes)
+    min_genes: int
+
+
+def gene_set_table(
+    fitted: Fitted, options: Options, sets: GeneSets, tests: list[str], resources: Resources
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """A row per test, contrast, set, index type and niche; and the table of those that have none."""
+    fit, stream = fitted.fit, resume(replace(fitted, settings=replace(fitted.settings, tol=TOLERANCE)), resources)
+    index_types = np.flatnonzero(tested_index_types(fit, options)).tolist()
+    contrasts = np.flatnonzero(fit.contrasts["test"].isin(tests)).tolist()
+    parts = list(_niche_tests(stream, fitted, sets, index_types, contrasts)) if contrasts else []
+    if "celltype" in tests:
+        parts += _celltype_tests(stream, fitted, sets, index_types)
+    if not sum(map(len, parts)):
+        raise ValueError(
+            f"No set has {sets.min_genes} tested genes in any index type. Lower `min_genes`, or use larger sets."
+        )
+    table = pd.concat(parts, ignore_index=True)
+    estimate, variance, df, pvalue = table[["estimate", "variance", "df", "pvalue"]].to_numpy(float).T
+    error, half_width = student_errors(variance, df, ALPHA / table["n_sigmas"].to_numpy())
+    qvalue = table.groupby(["test", "contrast"])["pvalue"].transform(lambda p: benjamini_hochberg(p.to_numpy()))
+    names = {
+        "gene_set": sets.names,
+        "index_type": fit.index_names,
+        "niche_type": fit.niche_names,
+        "test": SET_TESTS,
+        "contrast": fit.contrast_names,
+    }
+    shown = pd.DataFrame({name: labelled(table[name].to_numpy(), values) for name, values in names.items()}).assign(
+        sigma=table["sigma"],
+        **inference_columns(estimate, error, half_width, df, pvalue, qvalue.to_numpy()),
+        n_genes=table["n_genes"].astype(int),
+    )
+    return by_pvalue([shown]), _untested(fit, sets, tests, index_types, table)
+
+
+def _untested(fit: Fit, sets: GeneSets, tests: list[str], index_types: list[int], table: pd.DataFrame) -> pd.DataFrame:
+    """Each set at the widest scope that it is missing from: everywhere, an index type, or a niche and a contrast."""
+    needs = f"it needs min_genes={sets.min_genes} that are tested, and as many outside it"
+    n_genes, names = sets.members.sum(1).astype(int), np.array(sets.names, object)
+    somewhere = np.isin(np.arange(len(names)), table["gene_set"])
+    nowhere = [
+        Exclusion("gene set", f"{n_genes[number]} of its genes are on the panel; {needs}", names[number])
+        for number in np.flatnonzero(~somewhere & (n_genes < sets.min_genes))
+    ]
+    found = np.zeros((len(fit.index_names), len(fit.contrasts), len(fit.niche_names) + 1, len(names)), bool)
+    found[*(table[name].to_numpy() for name in ("index_type", "contrast", "niche_type", "gene_set"))] = True
+    wanted = np.zeros(found.shape[1:3], bool)
+    wanted[:, :-1] = fit.contrasts["test"].isin(tests).to_numpy()[:, None] & fit.niche_reported
+    wanted[1:, -1] = "celltype" in tests
+    parts = []
+    for index in index_types:
+        n_fitted = sets.members[:, fit.genes.gene[fit.genes.index == index]].sum(1)
+        too_few = (n_fitted < sets.min_genes) & (n_genes >= sets.min_genes)
+        other_niches = np.append(~fit.own_niches[index], True)
+        missing = ~found[index] & (wanted & other_niches)[..., None] & (n_fitted >= sets.min_genes)
+        contrast, niche, number = np.nonzero(missing)
+        rows = {
+            "name": labelled(number, sets.names),
+            "niche_type": labelled(np.where(niche == len(fit.niche_names), -1, niche), fit.niche_names),
+            "contrast": fit.contrasts["contrast"].array[contrast],
+        }
+        reason = f"without the niche's markers and the genes that leakage could move, {needs}"
+        both = pd.DataFrame({"name": names[too_few], "reason": f"too few of its genes are detected; {needs}"})
+        parts += [
+            part.assign(kind="gene set", index_type=fit.index_names[index])
+            for part in (both, pd.DataFrame(rows).assign(reason=reason))
+        ]
+    return left_out(nowhere, *parts)
+
+
+def _niche_tests(
+    stream: Stream, fitted: Fitted, sets: GeneSets, index_types: list[int], contrasts: list[int]
+) -> Iterator[pd.DataFrame]:
+    fit, rows, z, sd = fitted.fit, members(fitted.fit.genes.index), {}, {}
+    for contrast in contrasts:
+        z[contrast], sd[contrast] = np.stack([_standardised(fit, contrast, b) for b in range(len(fit.sigmas))], 2)
+    genes = {index: fitted.columns[rows[index]] for index in index_types}
+    requests = [
+        Request(index, np.sort(own), partial(_patient_errors, shared=learned(fit, index), contrasts=contrasts))
+        for index, own in genes.items()
+    ]
+    with stream.progress("gene sets", genes) as bar:
+        for index, blocks in zip(genes, stream.map(requests, bar), strict=True):
+            errors, own = np.concatenate(blocks)[genes[index].argsort().argsort()], rows[index]
+            in_type, niches = sets.members[:, fit.genes.gene[own]], fit.niche_reported & ~fit.own_niches[index]
+            for (number, contrast), niche in product(enumerate(contrasts), np.flatnonzero(niches)):
+                at = own, slice(None), niche
+                scaled = errors[:, number, :, niche] / sd[contrast][at][..., None]
+                found = _compare(in_type, z[contrast][at], scaled, fit.genes.df[:, contrast][at], sets.min_genes)
+                sigma = fit.shown_sigma(found["sigma"].to_numpy(), niche)
+                yield found.assign(
+                    index_type=index, niche_type=niche, test=min(contrast, 1), contrast=contrast, sigma=sigma
+                )
+
+
+def _patient_errors(context: Context, genes: Genes, shared: Shared, contrasts: list[int]) -> Array:
+    """Each patient's part in the error of some contrasts (genes, contrasts, bandwidths, niches, patients)."""
+    errors = []
+    for evidence in patient_evidence(context, genes, shared):
+        found = [across_patients(evidence.weighted, evidence.designs[number], with_df=False) for number in contrasts]
+        errors.append(np.stack([to_numpy(one.errors[:, -context.cells.n_niches :]) for one in found], 1))
+    return np.stack(errors, 2)
+
+
+def _celltype_tests(stream: Stream, fitted: Fitted, sets: GeneSets, index_types: list[int]) -> Iterator[pd.DataFrame]:
+    cohort, plan, fit, found = stream.cohort, stream.plan, fitted.fit, fitted.fit.celltype
+    positions, sd = fitted.columns, np.sqrt(found.model_variance)
+    z = np.where(np.abs(found.leaked) < sd, found.estimate / sd, np.nan)
+    for index in index_types:
+        own, of_type = np.flatnonzero(fit.genes.index == index), plan.index[index]
+        genes = positions[own]
+        pseudobulk = Pseudobulk.of(cohort, plan, of_type, fit.index.leak_rate[index, of_type.cells.units], genes)
+        errors = IndexResponses.of(cohort.study, of_type.cells, genes, pseudobulk).errors
+        errors = errors / sd[own, :, None]
+        for number in range(z.shape[1]):
+            at = own, slice(number, number + 1)
+            table = _compare(
+                sets.members[:, fit.genes.gene[own]], z[at], errors[:, at[1]], found.df[at], sets.min_genes
+            )
+            yield table.assign(index_type=index, niche_type=-1, test=2, contrast=1 + number, sigma=np.nan)
+
+
+def _standardised(fit: Fit, contrast: int, bandwidth: int) -> Array:
+    """Each estimate over its model error, and that error (2, rows, niches). NaN for what leakage could explain.
+
+    Which those are does not depend on the estimates: the niche's markers, and genes that leakage could move by an error
+    more than it moves the typical gene.
+    """
+    tested = fit.status(contrast, bandwidth) == Status.TESTED
+    sd = np.sqrt(np.where(tested, fit.genes.model_variance[:, contrast, bandwidth], np.nan))
+    row, niche = np.indices(sd.shape).reshape(2, -1)
+    leaked = pd.DataFrame(
+        leaked_slopes(fit, contrast, row, np.full_like(row, bandwidth), niche, row)[1].reshape(sd.shape)
+    )
+    beyond_typical = (leaked - leaked.groupby(fit.genes.index).transform("median")).abs().to_numpy()
+    z = (fit.genes.estimate[:, contrast, bandwidth] - fit.typical(contrast, bandwidth)) / sd
+    return np.stack([np.where((beyond_typical < sd) & (fit.marker_ratio < MIN_RATIO), z, np.nan), sd])
+
+
+def _compare(sets: sparse.csr_array, z: Array, errors: Array, df: Array, min_genes: int) -> pd.DataFrame:
+    """Combined over the bandwidths, which are the second axis. `sigma` is the position of the best."""
+    found = [compare_sets(sets, np.isfinite(z[:, b]), z[:, b], errors[:, b], df[:, b]) for b in range(z.shape[1])]
+    estimate, variance, df, n_genes = np.stack(found, -1)
+    pvalues = student_pvalue(estimate, np.where(n_genes >= min_genes, variance, np.nan), df)
+    tested = np.flatnonzero(np.isfinite(pvalues).any(1))
+    best = tested, np.nan_to_num(pvalues[tested], nan=2).argmin(1)
+    columns = {"estimate": estimate[best], "variance": variance[best], "df": df[best], "n_genes": n_genes[best]}
+    combined = {"pvalue": cauchy(pvalues[tested]), "n_sigmas": np.isfinite(pvalues[tested]).sum(1)}
+    return pd.DataFrame({"gene_set": tested, "sigma": best[1], **columns, **combined})

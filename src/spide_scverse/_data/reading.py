@@ -1,0 +1,164 @@
+"""From a table with niches to the checked arrays that a fit takes."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from spide_scverse._arrays import Array, group_codes, per_group
+from spide_scverse._cells.survey import group_totals, libraries
+from spide_scverse._data import limits
+from spide_scverse._data.checks.labels import check_labels
+from spide_scverse._data.checks.raw_counts import checked_counts
+from spide_scverse._data.checks.replicates import (
+    check_condition_within_sections,
+    check_one_patient_per_section,
+    check_one_unit_per_patient,
+    check_something_to_test,
+)
+from spide_scverse._data.design import read_design
+from spide_scverse._data.features import read_features
+from spide_scverse._data.obs import labels
+from spide_scverse._data.sections import are_spatial_blocks
+from spide_scverse._data.stored import store
+from spide_scverse._data.stored.current import (
+    counts_fingerprint,
+    current_fit,
+    current_niches,
+    labels_fingerprint,
+    niche_values,
+)
+from spide_scverse._data.tissue import piece_codes, read_labels
+from spide_scverse._data.variables import is_labels, read_sizes, read_variables
+from spide_scverse._messages import listed, require_known
+from spide_scverse._model.cohort import Cohort
+from spide_scverse._model.niche import names_of
+from spide_scverse._model.notes import Exclusion, Note
+from spide_scverse._model.record import Fit
+from spide_scverse._model.settings import Settings
+from spide_scverse._model.steps import Fitted
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The cohort, and what was learned in reading it."""
+
+    cohort: Cohort
+    settings: Settings  # with the references that were chosen
+    position: Array
+    cell_covariates: list[str]
+    exclusions: list[Exclusion]
+    notes: list[Note]
+    labels_fingerprint: str
+
+
+def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int, is_new: bool = True) -> Reading:
+    """A stored fit need not pass again the checks that are only for a new one."""
+    info, position = current_niches(adata, key)
+    features = read_features(adata, settings.genes)
+    require_known(settings.index or [], info.types, "index", "the cell types")
+    require_known(settings.niche or [], names_of(info.niches), "niche", "the niche types")
+    if len(info.niches) < 2:
+        raise ValueError(
+            f"There is one niche type only, {info.niches[0].name!r}, and a type's own niche is not tested."
+        )
+
+    cell_type, section = read_labels(adata, info.cluster_key, info.library_key)
+    variables, names = read_variables(adata, settings)
+    for variable in names if is_new else ():
+        if is_labels(variables[variable]):
+            meant = {"condition": settings.reference, "group": settings.interaction_reference}.get(variable)
+            check_labels(variables[variable].array, names[variable], meant)
+    piece = piece_codes(position)
+    if are_spatial_blocks(adata, settings.sample_key):
+        notes = [Note("spatial blocks")]
+        check_condition_within_sections(variables.assign(section=piece)[piece >= 0], names)
+    else:
+        notes = []
+        check_one_patient_per_section(variables.assign(section=section), settings.sample_key, info.library_key)
+    design = read_design(variables, names, piece, settings)
+    study = design.study
+    if not settings.rules.compares_within_patients:
+        check_one_unit_per_patient(study.units["sample"], settings.method)
+    limits.EVIDENCE.check(len(study.units) * len(info.niches) ** 2, "This design")
+    n_columns = 1 + study.covariates.shape[1] + max((c.design.shape[1] for c in study.contrasts), default=0)
+    limits.COEFFICIENTS.check(n_columns * len(info.niches), "This design")
+    if is_new:
+        check_something_to_test(study, design.settings)
+
+    counts, is_normalised = checked_counts(adata, settings.layer, n_jobs, allow_normalised=settings.is_linear)
+    cohort = Cohort(
+        counts=counts,
+        is_normalised=is_normalised,
+        genes=features.names,
+        is_gene=features.is_gene,
+        size=None if settings.size_key is None else read_sizes(adata, settings.size_key),
+        types=info.types,
+        niches=info.niches,
+        niche_values={sigma: niche_values(adata, key, sigma) for sigma in settings.sigmas},
+        xy=position[:, :2],
+        section=piece,
+        section_names=np.array(section.categories)[per_group(piece[piece >= 0], section.codes[piece >= 0])],
+        cell_type=cell_type.set_categories(info.types).codes.astype(int),
+        unit=design.unit,
+        stratum=design.stratum,
+        covariates=design.covariates,
+        study=study,
+    )
+    unlabelled = {info.cluster_key: cell_type.isna(), info.library_key: section.isna() & ~cell_type.isna()}
+    exclusions = [
+        *(
+            Exclusion("cells", f"no value in obs[{name!r}]", n_cells=int(lacks.sum()))
+            for name, lacks in unlabelled.items()
+            if lacks.any()
+        ),
+        *design.exclusions,
+        *features.exclusions,
+    ]
+    return Reading(
+        cohort,
+        design.settings,
+        position,
+        design.cell_covariates,
+        exclusions,
+        notes + design.notes,
+        labels_fingerprint(variables, position),
+    )
+
+
+def read_fitted(adata: AnnData, key: str, layer: str | None, n_jobs: int, genes: list[str] | None = None) -> Fitted:
+    """The stored fit and what it was made from. Refuses cells or counts that have changed, among these genes or all."""
+    info, fit = current_fit(adata, key), store.read_fit(adata, key)
+    settings = replace(info.settings, layer=layer or info.settings.layer, genes=genes or info.settings.genes)
+    needed = np.unique(fit.genes.gene) if genes is None else np.flatnonzero(fit.asked(genes))
+    columns = adata.var_names.astype(str).drop_duplicates().get_indexer(pd.Index(fit.gene_names))
+    _check_same_genes(fit, needed[columns[needed] < 0])
+    reading = read_cohort(adata, key, settings, n_jobs, is_new=False)
+    contrasts = sorted(reading.cohort.study.contrasts, key=lambda contrast: fit.contrast_names.index(contrast.name))
+    cohort = replace(reading.cohort, study=replace(reading.cohort.study, contrasts=tuple(contrasts)))
+    library = libraries(cohort.counts, cohort.is_gene)
+    if counts_fingerprint(library, cohort.size, reading.position) != info.counts_fingerprint:
+        raise ValueError("The counts or genes have changed since the fit. Name the counts with `layer=`, or refit.")
+    totals = abs(group_totals(cohort.counts, np.where(cohort.unit >= 0, cohort.cell_type, -1), len(cohort.types)))
+    is_same = np.isclose(totals[:, columns[needed]], fit.gene_totals[:, needed]).all(0) | cohort.is_normalised
+    _check_same_genes(fit, needed[~is_same])
+    return Fitted(cohort, settings, fit, columns[fit.genes.gene])
+
+
+def _check_same_genes(fit: Fit, changed: Array) -> None:
+    if len(changed):
+        raise ValueError(
+            f"The counts or genes have changed since the fit: {listed(fit.gene_names[gene] for gene in changed)} "
+            "has been renamed or removed. Restore the names, or run `tl.fit` again."
+        )
+
+
+def unit_strata(adata: AnnData, name: str | None, cohort: Cohort) -> Array:
+    """A code per unit for a column with one value per patient. Patients without a value form a stratum."""
+    used, patient = cohort.unit >= 0, cohort.study.patient
+    codes = np.zeros(used.sum(), int) if name is None else labels(adata, name, "strata").codes[used].astype(int) + 1
+    of_patient = per_group(patient[cohort.unit[used]], codes)
+    if (of_patient[patient[cohort.unit[used]]] != codes).any():
+        raise ValueError(f"strata={name!r} varies within a patient. Name a column with one value per patient.")
+    return group_codes(of_patient[patient])

@@ -1,0 +1,1 @@
+"""What an analysis keeps in `uns` and `obsm`. docs/stored-format.md describes it."""

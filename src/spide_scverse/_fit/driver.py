@@ -1,0 +1,84 @@
+"""The fit, in the order of docs/method.md.
+
+A pilot of genes sets what all the genes of an index type share. After it, the work on a block of genes depends on its
+arguments alone, so it can run anywhere.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from spide_scverse._arrays import Array, each_field, join, middle
+from spide_scverse._fit.cell_fit import estimate_leak_rates, patient_evidence
+from spide_scverse._fit.centres import centred
+from spide_scverse._fit.context import Context, Genes, Shared
+from spide_scverse._fit.gather import BlockResult, assemble
+from spide_scverse._fit.methods import estimator_for
+from spide_scverse._fit.methods.estimator import PatientEvidence
+from spide_scverse._fit.plan import IndexPlan
+from spide_scverse._fit.stream import Request, Stream
+from spide_scverse._model.record import Fit, Slopes
+from spide_scverse._stats.across import to_numpy
+from spide_scverse._stats.least_squares import mean_slopes
+
+
+def fit_cohort(stream: Stream) -> Fit:
+    plan = stream.plan
+    pilots = [_pilot(number, index, stream.contexts[number]) for number, index in enumerate(plan.index)]
+    work = {pilot.index: np.union1d(pilot.genes, index.fitted) for pilot, index in zip(pilots, plan.index, strict=True)}
+    with stream.progress("fit", work) as bar:
+        firsts = [first for (first,) in stream.map(pilots, bar)]
+        others = [
+            Request(number, np.setdiff1d(index.fitted, first.genes), partial(estimate_genes, shared=first.shared))
+            for number, (index, first) in enumerate(zip(plan.index, firsts, strict=True))
+        ]
+        results = [[first, *rest] for first, rest in zip(firsts, stream.map(others, bar), strict=True)]
+    return centred(assemble(stream, results), stream.resources.n_jobs)
+
+
+def estimate_genes(context: Context, genes: Genes, shared: Shared) -> BlockResult:
+    """Every contrast at every bandwidth. Where `shared` has no variances yet, its pilot sets them."""
+    estimator, n_niches = estimator_for(context, shared), context.cells.n_niches
+    slopes, intercepts, variances = [], [], []
+    for evidence in patient_evidence(context, genes, shared):
+        tested = join([estimator.test(evidence, design).estimates() for design in evidence.designs], np.stack, 1)
+        slopes.append(
+            Slopes(
+                **vars(each_field(tested, lambda values: values[..., -n_niches:].astype(np.float32))),
+                reference_slope=_reference_slopes(context, evidence),
+                converged=evidence.converged.cpu().numpy(),
+                dispersion=to_numpy(evidence.dispersion),
+                working_dispersion=to_numpy(evidence.working_dispersion),
+                tile_variance=to_numpy(evidence.tile_variance),
+            )
+        )
+        intercepts.append(each_field(tested, lambda values: values[:, 1:, :-n_niches].astype(np.float32)))
+        variance = evidence.variance.cpu().numpy()
+        variances.append(np.append(variance[0] if len(variance) > n_niches else 0, variance[-n_niches:]))
+    by_bandwidth = join(slopes, lambda arrays, _: np.stack(arrays, min(arrays[0].ndim, 2)))
+    learned = Shared(shared.leak_rate, np.stack(variances))
+    return BlockResult(genes.positions, by_bandwidth, intercepts[middle(intercepts)], learned)
+
+
+def _reference_slopes(context: Context, evidence: PatientEvidence) -> Array:
+    """The mean slopes in the reference arm of each contrast that has one (genes, contrasts, niches)."""
+    cells, contrasts = context.cells, context.study.contrasts
+    slopes = np.full((len(evidence.converged), len(contrasts), cells.n_niches), np.nan, np.float32)
+    for number, contrast in enumerate(contrasts):
+        if contrast.is_arm_difference:
+            arm = context.tensor(contrast.reference[cells.units])
+            slopes[:, number] = to_numpy(mean_slopes(evidence.weighted[:, arm])[:, -cells.n_niches :])
+    return slopes
+
+
+def _pilot(number: int, index: IndexPlan, context: Context) -> Request[BlockResult]:
+    """The pilot's block is filled up with other genes, since a wider block costs less per gene."""
+    filling = np.setdiff1d(index.reported, index.pilot)[: max(context.block_size - len(index.pilot), 0)]
+    first = np.union1d(index.pilot, filling)
+    read = np.union1d(first, index.leak_genes)
+    positions = read.searchsorted(index.leak_genes), read.searchsorted(first), first.searchsorted(index.pilot)
+    return Request(number, read, partial(_first_block, *positions), in_one_block=True)
+
+
+def _first_block(leak_genes: Array, fitted: Array, pilot: Array, context: Context, genes: Genes) -> BlockResult:
+    return estimate_genes(context, genes[fitted], Shared(estimate_leak_rates(context, genes[leak_genes]), pilot=pilot))

@@ -1,0 +1,214 @@
+"""The record of a fit: a few numbers per triplet, contrast and bandwidth, from which every table follows.
+
+Slopes are per within-section SD of the niche. Contrast 0 is the pooled test.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from spide_scverse._arrays import Array, membership
+from spide_scverse._model.method_rules import METHODS, Method
+from spide_scverse._model.niche import Niche, counted_types, names_of
+from spide_scverse._stats.markers import exposure
+
+# An error of 10 on the log scale says nothing.
+MAX_MODEL_VARIANCE = 100
+
+
+class Status(IntEnum):
+    """Whether a triplet is tested at a bandwidth and, if not, the first reason."""
+
+    TESTED = 0
+    OWN_NICHE = 1
+    NOT_CONVERGED = 2
+    CONSTANT_NICHE = 3
+    EMPTY_ARM = 4
+    NOT_ESTIMABLE = 5
+    FEW_DF = 6
+
+
+class Triplet(NamedTuple):
+    """Where one estimate lies in the record."""
+
+    row: int
+    niche: int
+    contrast: int
+    bandwidth: int
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """Arrays of one shape, with NaN for what cannot be estimated."""
+
+    estimate: Array
+    model_variance: Array
+    variance: Array  # the method's own, before any moderation
+    df: Array
+
+    def at(self, *where: Any) -> "Estimates":
+        return Estimates(self.estimate[where], self.model_variance[where], self.variance[where], self.df[where])
+
+
+@dataclass(frozen=True)
+class Slopes(Estimates):
+    """What the counts say of some genes. The estimates are (rows, contrasts, bandwidths, niches), and not centred."""
+
+    reference_slope: Array  # (rows, contrasts - 1, bandwidths, niches)
+    converged: Array  # (rows, bandwidths)
+    dispersion: Array  # (rows, bandwidths)
+    working_dispersion: Array  # (rows, bandwidths)
+    tile_variance: Array  # (rows, bandwidths)
+
+
+@dataclass(frozen=True)
+class GeneFits(Slopes):
+    """A row per fitted (index type, gene)."""
+
+    index: Array  # (rows,): a position in `IndexFits`
+    gene: Array  # (rows,)
+    reported: Array  # (rows,): asked for, and not only fitted to stand for the panel
+    background: Array  # (rows,): stands for the panel at large
+    mean_count: Array  # (rows,)
+    detected: Array  # (rows,): the share of index cells with a count
+
+
+@dataclass(frozen=True)
+class IndexFits:
+    """An entry per fitted index type."""
+
+    cell_type: Array  # (index,)
+    n_cells: Array  # (index, units): the cells fitted
+    leak_rate: Array  # (index, units)
+    mean_reach: Array  # (index, types)
+    reach_slopes: Array  # (index, bandwidths, types, niches): how the transcripts within reach follow each niche
+    niche_sd: Array  # (index, bandwidths, niches): 0 for a niche that does not vary
+    niche_range: Array  # (index, bandwidths, niches): from the 10th to the 90th percentile, in SD
+    niche_kurtosis: Array  # (index, bandwidths, niches)
+    variances: Array  # (index, bandwidths, 1 + niches): between units, of the intercept and of each slope
+    niche_shift: Array  # (index, contrasts, bandwidths, niches)
+    n_samples: Array  # (index, contrasts, bandwidths, niches): patients in whom the niche varies
+    n_reference: Array  # (index, contrasts, bandwidths, niches)
+    n_other: Array  # (index, contrasts, bandwidths, niches)
+
+
+@dataclass(frozen=True)
+class Responses(Estimates):
+    """Centred flat responses to the condition, all (rows, contrasts - 1)."""
+
+    leaked: Array  # the estimate that leakage alone could give
+
+
+@dataclass(frozen=True)
+class Fit:
+    method: str
+    gene_names: list[str]
+    is_gene: Array  # (genes,): False for control probes and other features
+    type_names: list[str]
+    niches: list[Niche]
+    sigmas: Array  # (bandwidths,)
+    niche_reported: Array  # (niches,)
+    units: pd.DataFrame  # `sample`, `condition`, `group`
+    contrasts: pd.DataFrame  # `test`, `contrast`, `scale`, `paired`, `has_arms`
+    arms: Array  # (contrasts, 2, units): the units in the reference arm and in the other
+    type_cells: Array  # (types, units): cells with counts, fitted or not
+    gene_totals: Array  # (types, genes)
+    type_totals: Array  # (types,): over the whole panel, of which the genes may be a part
+    measured: Array  # (units, genes): whether all of a unit's sections have the gene on their panel
+    genes: GeneFits
+    index: IndexFits
+    celltype: Responses  # a row per row of `genes`
+    overall: Responses  # a row per gene
+    centring: Array  # the numbers of genes between which centring fades in
+    centre: Array  # (index, contrasts, bandwidths, niches): the typical gene's estimate
+    reference_centre: Array  # (index, contrasts - 1, bandwidths, niches)
+    marker_trend: Array  # (contrasts, bandwidths): the slope per log1p niche that leakage leaves in a pure marker
+    leakage: bool  # whether that trend is removed
+
+    @property
+    def rules(self) -> Method:
+        return METHODS[self.method]
+
+    @property
+    def niche_names(self) -> list[str]:
+        return names_of(self.niches)
+
+    @cached_property
+    def own_niches(self) -> Array:
+        """Whether each niche counts each index type (index, niches)."""
+        return counted_types(self.niches, self.index_names)
+
+    @property
+    def contrast_names(self) -> list[str]:
+        return self.contrasts["contrast"].tolist()
+
+    @property
+    def n_contributing(self) -> Array:
+        """The patients that each index type was fitted in."""
+        return self.patients(self.index.n_cells > 0)
+
+    def shown_sigma(self, bandwidth: Array, niche: Any) -> Array:
+        """The bandwidth of each triplet in µm, or NaN where its niche has none."""
+        return np.where(np.array([one.has_bandwidth for one in self.niches])[niche], self.sigmas[bandwidth], np.nan)
+
+    @property
+    def index_names(self) -> list[str]:
+        return [self.type_names[k] for k in self.index.cell_type]
+
+    def patients(self, units: Array) -> Array:
+        """How many patients each row of a mask (rows, units) holds."""
+        return (membership(self.units["sample"].cat.codes.to_numpy()) @ units.T > 0).sum(0)
+
+    @cached_property
+    def marker_ratio(self) -> Array:
+        """The gene's share of counts in the niche type over that in the index type (rows, niches)."""
+        merged = counted_types(self.niches, self.type_names).T
+        in_niche = (merged @ self.gene_totals)[:, self.genes.gene] / (merged @ self.type_totals).clip(1e-9)[:, None]
+        return (in_niche / self.gene_shares[self.index.cell_type[self.genes.index], self.genes.gene]).T
+
+    @property
+    def gene_shares(self) -> Array:
+        """Each gene's share of each type's counts (types, genes)."""
+        return self.gene_totals / self.type_totals.clip(1e-9)[:, None]
+
+    def asked(self, chosen: list[str] | None) -> Array:
+        """A mask of the genes that `genes=` named, or of all."""
+        return self.is_gene if chosen is None else np.isin(np.array(self.gene_names, object), chosen)
+
+    def measured_patients(self, units: Array) -> Array:
+        """For each row, how many fitted patients among some units (a mask) have the gene on their panel."""
+        fitted, genes = (self.index.n_cells > 0) & units, self.genes
+        n_patients, partial = self.patients(fitted)[genes.index], np.logical_not(self.measured.all(0))[genes.gene]
+        n_patients[partial] = self.patients(fitted[genes.index[partial]] & self.measured.T[genes.gene[partial]])
+        return n_patients.astype(np.int32)
+
+    def marker_loading(self, bandwidth: int) -> Array:
+        """The slopes (rows, niches) that a marker trend of 1 gives."""
+        return exposure(self.marker_ratio) * self.index.niche_sd[self.genes.index, bandwidth]
+
+    def leftover(self, contrast: int, bandwidth: int) -> Array:
+        """The marker trend that is removed from each triplet (rows, niches)."""
+        return self.leakage * self.marker_trend[contrast, bandwidth] * self.marker_loading(bandwidth)
+
+    def typical(self, contrast: int, bandwidth: int) -> Array:
+        """The estimate of a gene that does not respond (rows, niches)."""
+        return self.centre[self.genes.index, contrast, bandwidth] + self.leftover(contrast, bandwidth)
+
+    def status(self, contrast: int, bandwidth: int) -> Array:
+        """The `Status` of each triplet (rows, niches)."""
+        genes, index, at = self.genes, self.index, (slice(None), contrast, bandwidth)
+        smaller_arm = np.minimum(index.n_reference[at], index.n_other[at])
+        variance = genes.model_variance[at]
+        reasons = {
+            Status.OWN_NICHE: self.own_niches[genes.index],
+            Status.NOT_CONVERGED: ~genes.converged[:, bandwidth, None],
+            Status.CONSTANT_NICHE: index.niche_sd[genes.index, bandwidth] == 0,
+            Status.EMPTY_ARM: (smaller_arm[genes.index] < 2) & self.contrasts["has_arms"].iloc[contrast],
+            Status.NOT_ESTIMABLE: ~((variance > 0) & (variance < MAX_MODEL_VARIANCE)),
+            Status.FEW_DF: ~(genes.df[at] >= self.rules.min_df),
+        }
+        return np.select(list(reasons.values()), list(reasons), Status.TESTED).astype(np.int8)

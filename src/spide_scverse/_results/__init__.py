@@ -1,0 +1,1 @@
+"""From the record of a fit to p-values and tables. No counts are read."""

@@ -1,0 +1,65 @@
+"""The tests of the flat responses."""
+
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from spide_scverse._arrays import each_field, labelled
+from spide_scverse._model.record import Fit, Responses
+from spide_scverse._model.settings import Options
+from spide_scverse._results.columns import ALPHA, by_pvalue, contrast_labels, inference_columns
+from spide_scverse._results.leak_flags import SUSPECT_SHARE
+from spide_scverse._results.one_bandwidth import tested_index_types
+from spide_scverse._results.posterior import learn_posterior
+from spide_scverse._stats.fdr import benjamini_hochberg
+
+# Pseudobulks are means over many cells, so their own tails add nothing.
+TAIL_DF = 1e6
+
+
+def celltype_table(fit: Fit, options: Options) -> pd.DataFrame:
+    genes, tested = fit.genes, tested_index_types(fit, options)[fit.genes.index]
+    names = ["gene", "index", "reported", "background", "mean_count", "detected"]
+    rows = pd.DataFrame({name: getattr(genes, name) for name in names})[tested]
+    rows["n_samples"] = fit.measured_patients(np.ones(len(fit.units), bool))[tested].astype(int)
+    table = _table(fit, fit.celltype, rows, ["n_samples", "detected", "mean_count", "index"])
+    table.insert(1, "index_type", labelled(table.pop("index").to_numpy(), fit.index_names))
+    return table
+
+
+def overall_table(fit: Fit) -> pd.DataFrame:
+    genes = pd.DataFrame({name: getattr(fit.genes, name) for name in ("gene", "reported", "background", "mean_count")})
+    grouped = genes.groupby("gene")
+    rows = grouped[["reported", "background"]].any().assign(mean_count=grouped["mean_count"].mean(), index=0)
+    return _table(fit, fit.overall, rows.assign(gene=rows.index, n_types=grouped.size()), ["n_types"])
+
+
+def _table(fit: Fit, responses: Responses, rows: pd.DataFrame, shown: list[str]) -> pd.DataFrame:
+    """`rows` is indexed by position in `responses`."""
+    tables = []
+    for contrast in range(1, len(fit.contrasts)):
+        own = rows[np.isfinite(responses.estimate[rows.index, contrast - 1])]
+        found = each_field(responses, itemgetter((own.index, contrast - 1)))
+        found = each_field(found, np.float64)
+        columns = _tested(fit, found, own, fit.contrasts["scale"].iloc[contrast])
+        named = {
+            "gene": labelled(own["gene"].to_numpy(), fit.gene_names),
+            "contrast": contrast_labels(fit, contrast, len(own)),
+        }
+        tables.append(pd.DataFrame(named | columns, own.index).join(own[shown])[own["reported"]])
+    return by_pvalue(tables)
+
+
+def _tested(fit: Fit, found: Responses, rows: pd.DataFrame, scale: float) -> dict[str, Any]:
+    index = rows["index"].to_numpy(int)
+    about = {name: rows[name].to_numpy() for name in ("gene", "mean_count", "background")}
+    constant = {"niche_type": 0 * index, "tile_variance": 0.0 * index, "tail_df": np.full(len(index), TAIL_DF)}
+    posterior = learn_posterior(fit, found, about | constant | {"index_type": index})
+    pvalue, (error, half_width) = posterior.pvalue(found.estimate), posterior.errors(np.full(len(index), ALPHA))
+    estimate, qvalue = found.estimate / scale, benjamini_hochberg(np.where(rows["reported"], pvalue, np.nan))
+    columns = inference_columns(
+        estimate, error / scale, half_width / scale, found.df, pvalue, qvalue, log2fc=estimate / np.log(2)
+    )
+    return columns | {"leak_suspect": np.abs(found.leaked) > SUSPECT_SHARE * np.abs(found.estimate)}

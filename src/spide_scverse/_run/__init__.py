@@ -1,0 +1,1 @@
+"""The one scheduler: threads, a GPU or a Dask cluster. It knows no statistics."""
