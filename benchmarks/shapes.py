@@ -16,6 +16,7 @@ SHAPES = {
     "1,200 tiny sections": (60_000, {"n_samples": 20, "n_sections": 60, "n_types": 6, "n_genes": 300}),
     "deep counts": (30_000, {"n_samples": 12, "n_types": 6, "n_genes": 400, "mean_count": 100}),
     "100,000 cells": (100_000, {"n_samples": 20, "n_types": 12, "n_genes": 1000, "mean_count": 0.1}),
+    "25 types": (134_000, {"n_samples": 30, "n_types": 25, "n_genes": 1500, "mean_count": 0.05}),
     "1,000,000 cells": (
         1_000_000,
         {"n_samples": 20, "n_sections": 10, "n_types": 12, "n_genes": 1000, "mean_count": 0.1},

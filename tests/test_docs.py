@@ -1,8 +1,10 @@
 """What the README, the docstrings and the notebooks show must run."""
 
 import doctest
+import inspect
 import json
 import re
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -61,6 +63,15 @@ def test_each_function_is_documented_with_an_example_that_runs(name, toy):
     source = "".join(example.source for example in examples)
     assert f"spide.{name}(" in source and f"    {name}\n" in (ROOT / "docs/api.md").read_text("utf-8")
     exec(source.replace("n=20", "n=2"), {"spide": spide, "adata": toy.copy()})
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_each_parameter_is_described_once(name):
+    function = attrgetter(name)(spide)
+    described = inspect.getdoc(function).partition("Parameters\n----------\n")[2].partition("Returns\n")[0]
+    assert sorted(", ".join(re.findall(r"^\w.*", described, re.MULTILINE)).replace(",", "").split()) == sorted(
+        inspect.signature(function).parameters
+    )
 
 
 def test_the_cohort_notebook():

@@ -1,18 +1,17 @@
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import optimize, stats
+from scipy import stats
 from statsmodels.discrete.discrete_model import NegativeBinomial
 
 from spide_scverse._cells.block import Block
-from spide_scverse._cells.cell_model import CellDesign, Coefficients, Leak
+from spide_scverse._cells.cell_model import CellDesign, Coefficients
 from spide_scverse._cells.dispersion import MIN_DISPERSION, Histogram, dispersion_step
-from spide_scverse._cells.evidence import Tiles, unit_evidence
+from spide_scverse._cells.evidence import OwnShare, Tiles, unit_evidence
 from spide_scverse._cells.solver import solve, solve_bandwidths
 from spide_scverse._cells.sums import accumulate
 from spide_scverse._model.settings import Settings
@@ -110,24 +109,6 @@ def test_a_hard_gene_leaves_the_others_alone(seed, count, separated):
     np.testing.assert_allclose(solution.coefficients.slopes[:, :2], alone, atol=1e-4)
 
 
-def test_with_leakage_it_matches_a_general_optimiser():
-    counts, columns, stratum = problem(0, [3.0], [0.2], sizes=(2500, 1500))
-    rng = np.random.default_rng(1)
-    reach = rng.exponential(1, (len(stratum), 1))
-    counts += rng.poisson(0.3 * reach)
-    block, histogram = block_of(counts, columns, stratum)
-    leak = Leak(block.design.slabs.spread(reach), torch.ones(2, 1, 1), torch.full((2,), 0.3))
-    found = solve(replace(block, leak=leak), histogram, 50, 1e-3).coefficients
-
-    def loss(at):
-        mean, size = np.exp(at[stratum] + columns @ at[2:6]) + 0.3 * reach[:, 0], np.exp(-at[6])
-        return -stats.nbinom.logpmf(counts[:, 0], size, size / (size + mean)).sum()
-
-    best = optimize.minimize(loss, np.zeros(7)).x
-    np.testing.assert_allclose(found.slopes[:, 0], best[2:6], atol=2e-3)
-    assert found.dispersion.item() == pytest.approx(np.exp(best[6]), rel=0.01)
-
-
 def test_evidence_matches_dense_generalised_least_squares():
     counts, columns, stratum = problem(0, [2.0, 20], [0.2, 0.2], sizes=(90, 41, 120, 60))
     rng = np.random.default_rng(1)
@@ -139,7 +120,10 @@ def test_evidence_matches_dense_generalised_least_squares():
     columns[unit == 2, 3] = 0
     block, histogram = block_of(counts, columns, stratum, unit)
     fit = solve(block, histogram, 50, 1e-3).coefficients
-    evidence = unit_evidence(block, Tiles.of(tile, stratum, block.design), fit, n_niches=3)
+    leaked = rng.binomial(counts, 0.2).astype(np.float32)
+    own = OwnShare(torch.tensor([0.8, 0.7]).double(), torch.tensor([[0.9, 0.8, 0.6], [0.5, 1, 0.7]]).double())
+    block = Block.of(block.design, counts, leaked)
+    evidence = unit_evidence(block, Tiles.of(tile, stratum, block.design), fit, 3, own)
     assert (evidence.tile_variance > 0.05).all()
 
     for gene, patient in np.ndindex(2, 3):
@@ -154,6 +138,12 @@ def test_evidence_matches_dense_generalised_least_squares():
             precision @ nuisance @ np.linalg.solve(nuisance.T @ precision @ nuisance + ridge, nuisance.T @ precision)
         )
         z = columns[rows, 1:]
-        outcome = (counts[rows, gene] - mean) / mean + z @ slopes[1:]
+        share = own.by_unit[gene, patient].item()
+        precision *= share**2
+        outcome = (counts[rows, gene] - leaked[rows, gene]) / (share * mean) - 1 + z @ slopes[1:]
+        ignoring = (counts[rows, gene] / mean - 1 + z @ slopes[1:]) / own.overall[gene].item()
         np.testing.assert_allclose(evidence.information[gene, patient], z.T @ precision @ z, rtol=1e-3, atol=1e-3)
         np.testing.assert_allclose(evidence.weighted_slopes[gene, patient], z.T @ precision @ outcome, atol=1e-2)
+        np.testing.assert_allclose(
+            evidence.correction[gene, patient], z.T @ precision @ (ignoring - outcome), atol=1e-2
+        )

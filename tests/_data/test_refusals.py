@@ -218,7 +218,7 @@ def test_a_fit_of_other_patients_or_counts(clean, refuses):
 
 
 def test_an_interrupt_leaves_the_object_as_it_was(clean, monkeypatch):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     adata = clean.copy()

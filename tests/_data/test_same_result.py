@@ -52,8 +52,7 @@ def test_count_formats(adata, clean, convert, small_chunks):
 def test_counts_survive_the_narrow_type_they_are_read_in(largest):
     counts = np.array([[0, 1, largest], [largest, 2, 0]], np.float32)
     reader, cells = checked_counts(ad.AnnData(counts), None, 1)[0], np.array([1, 0])
-    blocks = reader.read([(cells, np.array([0])), (cells, np.array([1, 2]))])
-    assert torch.from_numpy(np.hstack(blocks)).tolist() == counts[cells].tolist()
+    assert torch.from_numpy(reader.read(cells, np.arange(3))).tolist() == counts[cells].tolist()
 
 
 def test_counts_in_a_layer(adata, clean):

@@ -12,6 +12,7 @@ from spide_scverse._cells import units
 from spide_scverse._cells.block import Block
 from spide_scverse._cells.cell_model import CellDesign
 from spide_scverse._cells.dispersion import Histogram
+from spide_scverse._cells.evidence import OwnShare
 from spide_scverse._cells.index_cells import IndexCells, NicheColumns
 from spide_scverse._cells.solver import solve
 from spide_scverse._fit.context import Context, Shared
@@ -36,7 +37,7 @@ def fitted(gene, random, **settings):
     level, treated = by_patient[["depth"]].to_numpy(), by_patient["treated"].to_numpy() > 0
     niches = NicheColumns(30, CELLS[["x1", "x2"]].to_numpy(), np.ones(2), np.zeros((10, 2)))
     depth = CELLS[["depth"]].to_numpy() - level[unit]
-    cells = IndexCells(0, CELLS.index, unit, unit, np.arange(10), None, depth, level, None, [niches])
+    cells = IndexCells(0, CELLS.index, unit, unit, np.arange(10), None, None, depth, level, [niches])
     contrast = Contrast("treated", 1.0 * treated[:, None], ~treated, treated, False)
     study = Study(by_patient, np.arange(10), np.empty((10, 0)), (contrast,))
     settings = Settings("patient", [30], method="mixed", random=random, tol=1e-6, **settings)
@@ -45,8 +46,8 @@ def fitted(gene, random, **settings):
     block = Block.of(design, counts)
     start = solve(block, Histogram.of(counts), 50, 1e-3)
     start.coefficients.dispersion[:] = 0.3
-    estimator = Mixed(context, Shared(None, np.array([VARIANCES[random]], float)))
-    return estimator, estimator.evidence(0, [block], [start])
+    estimator = Mixed(context, Shared(np.array([VARIANCES[random]], float)))
+    return estimator, estimator.evidence(0, [block], [start], OwnShare(torch.ones(1), torch.ones(1, 10)))
 
 
 def terms(estimator, fit, name):

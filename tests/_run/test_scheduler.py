@@ -18,14 +18,14 @@ from tqdm import tqdm
 
 import spide_scverse as spide
 from spide_scverse._analyses.resumed import resume
-from spide_scverse._cells import evidence, leakage, slabs, solver, sums
+from spide_scverse._cells import evidence, slabs, solver, sums
 from spide_scverse._cells.block import Block
-from spide_scverse._cells.cell_model import CellDesign, Coefficients, Leak
+from spide_scverse._cells.cell_model import CellDesign, Coefficients
 from spide_scverse._data.checks.arguments import checked_resources
-from spide_scverse._data.counts import CountReader
 from spide_scverse._data.reading import read_fitted
 from spide_scverse._fit import cell_fit, driver, plan
 from spide_scverse._fit.context import Shared
+from spide_scverse._fit.leakage import CountSource
 from spide_scverse._fit.stream import Request
 from spide_scverse._model.settings import Resources
 from spide_scverse._run import device
@@ -50,7 +50,7 @@ def test_workers_read_their_own_counts_from_zarr(adata, opened, client, several_
         opened(zarr.open(tmp_path / "cohort.zarr", mode="r")["X"]), adata.obs, adata.var, obsm=dict(adata.obsm)
     )
     expected = analyse(adata)
-    monkeypatch.setattr(CountReader, "read", lambda *_: pytest.fail("the counts were read here, not on a worker"))
+    monkeypatch.setattr(CountSource, "read", lambda *_: pytest.fail("the blocks were read here, not on a worker"))
     assert_same_results(analyse(lazy, client=client, block_size=8), expected)
 
 
@@ -113,17 +113,17 @@ def stream_of(adata, **resources):
     return resume(read_fitted(adata, "spide", None, 1), Resources(**resources))
 
 
-def test_progress_counts_blocks_that_finish_ahead_of_their_turn(clean):
+def test_progress_counts_every_block(clean):
     stream = stream_of(clean)
     small, large = Request(0, np.arange(2), lambda *_: None), Request(0, np.arange(2, 12), lambda *_: None)
     with tqdm(file=io.StringIO()) as bar:
-        next(stream.map([small, large], bar))
+        stream.map([small, large], bar)
     assert bar.n == 12 * len(stream.plan.index[0].cells.rows)
 
 
 def first_block(adata):
     stream = stream_of(adata)
-    return next(stream.map([Request(0, stream.plan.index[0].pilot, lambda *block: block)]))[0]
+    return stream.map([Request(0, stream.plan.index[0].pilot, lambda *block: block)])[0][0]
 
 
 def test_passes_over_the_cells_never_wait_for_the_device(clean, monkeypatch):
@@ -132,12 +132,12 @@ def test_passes_over_the_cells_never_wait_for_the_device(clean, monkeypatch):
     context, genes = first_block(clean)
     cells, meta = context.cells, torch.device("meta")
     design = CellDesign.of(cells.columns(0), cells.stratum, cells.unit, meta)
-    leak = Leak(design.slabs.spread(cells.reach), torch.tensor(genes.profile, device=meta), torch.ones(8, device=meta))
-    block = Block.of(design, genes.counts, leak)
+    block = Block.of(design, genes.counts, genes.leaked)
     at = Coefficients(*(torch.zeros(shape, dtype=torch.float64, device=meta) for shape in [(8, 40), (4, 40), 40]))
     assert len(block.runs) > 1 and sums.accumulate([block], at)[0].products.shape == (40, 4, 4)
     tiles = evidence.Tiles.of(cells.tiles(0), cells.stratum, design)
-    assert evidence.unit_evidence(block, tiles, at, 3).information.shape == (40, 8, 3, 3)
+    own = evidence.OwnShare.of(genes.totals, genes.leaked_totals, meta)
+    assert evidence.unit_evidence(block, tiles, at, 3, own).information.shape == (40, 8, 3, 3)
 
 
 METHODS = [{}, {"method": "mixed", "random": "slope"}, {"method": "two_stage"}, {"method": "two_stage", "stage1": "nb"}]
@@ -147,7 +147,7 @@ METHODS = [{}, {"method": "mixed", "random": "slope"}, {"method": "two_stage"}, 
 def test_a_block_makes_every_tensor_on_its_own_device(adata, method):
     context, genes = first_block(analyse(adata, **method))
     with torch.device("meta"):
-        shared = Shared(cell_fit.estimate_leak_rates(context, genes), pilot=np.arange(genes.counts.shape[1]))
+        shared = Shared(pilot=np.arange(genes.counts.shape[1]))
         estimates = driver.estimate_genes(context, genes, shared).slopes
     assert estimates.converged.all()
 
@@ -181,16 +181,6 @@ def test_reduced_precision_is_set_aside_on_workers(clean, client):
     client.run(swap, "tf32")
     seen = list(stream_of(clean, client=client).map([Request(0, np.arange(2), lambda *_: swap(None))]))
     assert seen == [["ieee"]] and set(client.run(swap, "none").values()) == {"tf32"}
-
-
-def test_the_leakage_step_shrinks_its_blocks_too(adata, clean, monkeypatch):
-    def solve(block, *arguments):
-        if block.n_genes > 12:
-            raise torch.OutOfMemoryError
-        return solver.solve(block, *arguments)
-
-    monkeypatch.setattr(leakage, "solve", solve)
-    assert_same_results(analyse(adata), clean)
 
 
 def test_a_torch_device(adata, clean):

@@ -6,7 +6,6 @@ from scipy import stats
 
 from spide_scverse._stats.centring import typical
 from spide_scverse._stats.combining import cauchy, inflation
-from spide_scverse._stats.markers import marker_trend
 from spide_scverse._stats.moderation import Triplets, VariancePosterior
 from spide_scverse._stats.weights import fdr_weights
 
@@ -73,16 +72,8 @@ def test_cauchy_matches_its_definition(pvalues):
 def test_weights_do_not_reward_what_a_noisier_arm_puts_in_both_tests():
     own, noise = np.random.default_rng(0).standard_normal((2, 200_000))
     for correlation in (0, 0.3):
-        weights = fdr_weights("condition", own, correlation * own + np.sqrt(1 - correlation**2) * noise)
+        weights = fdr_weights(own, correlation * own + np.sqrt(1 - correlation**2) * noise)
         assert weights.mean() == pytest.approx(1) and weights[abs(own) > 2.5].mean() < 1.1
-
-
-def test_the_marker_trend_is_found_despite_true_effects_and_is_nil_by_chance():
-    rng = np.random.default_rng(0)
-    loading, noise = rng.random(300), rng.normal(0, 0.05, 300) + (np.arange(300) < 15)
-    variance = np.full(300, 0.05**2)
-    assert marker_trend(0.5 * loading + noise, variance, loading) == pytest.approx(0.5, rel=0.1)
-    assert marker_trend(noise, variance, loading) == 0
 
 
 def test_cauchy_in_the_corners():

@@ -3,11 +3,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import analyse, assert_recovered, assert_same_results, by_triplet, fit, niches, shared_file, simulate
+from helpers import analyse, assert_same_results, by_triplet, fit, niches, shared_file, simulate
 from statsmodels.stats.multitest import multipletests
 
 import spide_scverse as spide
-from spide_scverse._data.stored import store
 from spide_scverse._fit import plan
 from spide_scverse._run import scheduler
 
@@ -41,7 +40,7 @@ def test_threads_that_share_one_index_type_give_identical_results(adata, method)
 
 
 def test_named_genes_and_niches_choose_only_what_is_reported(adata, clean):
-    found = by_triplet(spide.get.results(analyse(adata, genes=["gene_3", "gene_7"], niche="type_1")))
+    found = by_triplet(spide.get.results(analyse(adata, genes=["gene_3", "gene_6"], niche="type_1")))
     assert len(found) == 4
     pd.testing.assert_series_equal(found["pvalue"], by_triplet(spide.get.results(clean)).loc[found.index, "pvalue"])
     np.testing.assert_allclose(found["qvalue"], multipletests(found["pvalue"] / found["weight"], method="fdr_bh")[1])
@@ -76,33 +75,6 @@ def test_min_samples_stops_testing_a_type(adata):
     spide.tl.test(adata, min_samples=8)
     assert set(spide.get.results(adata)["index_type"]) == {"type_0", "type_1"}
     assert spide.get.excluded(adata).query("kind == 'index type'")["name"].tolist() == ["type_2"]
-
-
-def leak_rate(adata):
-    index = store.read_fit(adata, "spide").index
-    return np.average(index.leak_rate, weights=index.n_cells)
-
-
-def test_leakage_is_measured_and_its_calls_removed_or_flagged():
-    adata = simulate(n_genes=150, n_cells=800, leakage=0.15)
-    truth = by_triplet(adata.uns["truth"]).index
-
-    def false_calls(**arguments):
-        calls = by_triplet(spide.get.results(analyse(adata, **arguments), test="pooled", fdr=0.05))
-        return calls[~calls.index.isin(truth)].reset_index()
-
-    ignored = false_calls(leakage=False)
-    markers = ignored.query("marker_ratio > 4 and estimate > 0")
-    assert len(markers) >= 8
-    assert (markers["leak_source"].astype(str) == markers["niche_type"]).all()
-    assert markers["leak_suspect"].mean() > 0.5
-    assert len(false_calls()) <= len(ignored) / 4
-    assert leak_rate(adata) == pytest.approx(0.15 / 0.85, rel=0.25)
-    assert_recovered(adata, "pooled")
-
-
-def test_without_leakage_the_rate_is_nil():
-    assert leak_rate(analyse(simulate(n_genes=150))) < 0.01
 
 
 def test_sections_of_mouse_hypothalamus():

@@ -4,13 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from spide_scverse._arrays import Array, each_field, group_codes, group_means, join
-from spide_scverse._cells.index_cells import MIN_NICHE_SD, IndexCells, standardise
-from spide_scverse._fit.cell_fit import estimate_leak_rates
+from spide_scverse._arrays import Array, each_field, group_codes, join
+from spide_scverse._cells.index_cells import MIN_NICHE_SD, standardise
 from spide_scverse._fit.centres import centred
 from spide_scverse._fit.context import Shared
 from spide_scverse._fit.gather import BlockResult, assemble
-from spide_scverse._fit.pseudobulk import Pseudobulk
+from spide_scverse._fit.pseudobulk import pseudobulk, sum_counts
 from spide_scverse._fit.stream import Request, Stream
 from spide_scverse._model.record import Fit, Slopes
 from spide_scverse._model.study import Study
@@ -21,39 +20,25 @@ from spide_scverse._stats.regressions import Regression, unit_design
 
 def fit_composition(stream: Stream) -> Fit:
     cohort, plan, results, spreads = stream.cohort, stream.plan, [], []
-    requests = [Request(n, index.leak_genes, estimate_leak_rates, True) for n, index in enumerate(plan.index)]
+    requests = [Request(number, index.fitted, sum_counts) for number, index in enumerate(plan.index)]
     with stream.progress("composition", {request.index: request.genes for request in requests}) as bar:
-        leak_rates = list(stream.map(requests, bar))
-    for index, found in zip(plan.index, leak_rates, strict=True):
-        cells, genes, leak_rate = (
-            index.cells,
-            index.fitted,
-            found[0] if found else np.zeros(len(index.cells.units), np.float32),
-        )
+        sums = stream.map(requests, bar)
+    for index, context, totals in zip(plan.index, stream.contexts, map(join, sums), strict=True):
+        cells = index.cells
         niches, sd = zip(*(standardise(n.mean - n.mean.mean(0), MIN_NICHE_SD) for n in cells.niches), strict=True)
-        pseudobulk = Pseudobulk.of(cohort, plan, index, leak_rate, genes)
-        slopes = _slopes(cohort.study, cells.units, pseudobulk.weighted, np.stack(niches))
-        shared = Shared(leak_rate, np.zeros((len(niches), 1 + len(cohort.niches))))
-        results.append([BlockResult(genes, slopes, slopes.at(slice(None), slice(1, None), 0, slice(0)), shared)])
-        spreads.append(_spread(cells, np.stack(niches), np.stack(sd)))
+        slopes = _slopes(cohort.study, cells.units, pseudobulk(context, totals, index.pilot)[0], np.stack(niches))
+        shared = Shared(np.zeros((len(niches), 1 + len(cohort.niches))))
+        results.append([BlockResult(totals, slopes, slopes.at(slice(None), slice(1, None), 0, slice(0)), shared)])
+        spreads.append({"niche_sd": np.stack(sd), "niche_range": np.ptp(np.quantile(niches, (0.1, 0.9), 1), 0)})
     fit = assemble(stream, results)
     between = {name: np.stack([spread[name] for spread in spreads]) for name in spreads[0]}
     shift = fit.index.niche_shift * (fit.index.niche_sd / between["niche_sd"].clip(MIN_NICHE_SD))[:, None]
     return centred(replace(fit, index=replace(fit.index, niche_shift=shift, **between)), stream.resources.n_jobs)
 
 
-def _spread(cells: IndexCells, niches: Array, sd: Array) -> dict[str, Array]:
-    """The fields of `IndexFits` that describe the niches (bandwidths, units, niches), between units."""
-    return {
-        "niche_sd": sd,
-        "niche_range": np.ptp(np.quantile(niches, (0.1, 0.9), 1), 0),
-        "reach_slopes": group_means(cells.unit, cells.reach).T @ niches / len(cells.units),
-    }
-
-
-def _slopes(study: Study, units: Array, pseudobulk: Weighted, niches: Array) -> Slopes:
+def _slopes(study: Study, units: Array, expression: Weighted, niches: Array) -> Slopes:
     """One niche at a time, since patients are too few to hold the others fixed."""
-    n_genes, (n_bandwidths, _, n_niches) = len(pseudobulk.precision), niches.shape
+    n_genes, (n_bandwidths, _, n_niches) = len(expression.precision), niches.shape
     conditions = [contrast.design[units] for contrast in study.contrasts]
     adjusted = np.column_stack([np.ones(len(units)), study.covariates[units], *conditions[:1]])
     found, patient = [], group_codes(study.patient[units])
@@ -62,9 +47,9 @@ def _slopes(study: Study, units: Array, pseudobulk: Weighted, niches: Array) -> 
         for bandwidth, niche in np.ndindex(n_bandwidths, n_niches):
             x = niches[bandwidth, :, niche, None]
             design = unit_design(Regression(np.hstack([adjusted, x, x * by]), patient))
-            found.append(across_patients(pseudobulk, design).estimates())
+            found.append(across_patients(expression, design).estimates())
             if number and study.contrasts[number - 1].is_arm_difference:
-                coefficients = least_squares(pseudobulk, design).coefficients
+                coefficients = least_squares(expression, design).coefficients
                 reference[:, number - 1, bandwidth, niche] = coefficients[:, adjusted.shape[1]]
     shape, zeros = (n_genes, -1, n_bandwidths, n_niches), np.zeros((n_genes, n_bandwidths), np.float32)
     return Slopes(

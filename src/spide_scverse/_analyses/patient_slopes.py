@@ -7,11 +7,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from spide_scverse._analyses.resumed import learned, resume
+from spide_scverse._analyses.resumed import resume
 from spide_scverse._arrays import Array
 from spide_scverse._cells.bins import adjusted_bins
 from spide_scverse._cells.evidence import Evidence
 from spide_scverse._fit.cell_fit import patient_evidence, working_responses
+from spide_scverse._fit.context import Shared
 from spide_scverse._fit.stream import Request
 from spide_scverse._model.record import Triplet
 from spide_scverse._model.settings import Resources
@@ -29,8 +30,9 @@ class TripletByPatient:
         index = int(self.fit.genes.index[self.row])
         stream = resume(fitted, resources, [index], [self.bandwidth])
         ((self.counts,),) = stream.map([Request(0, fitted.columns[[self.row]], lambda _, genes: genes)])
-        self.context, self.shared = stream.contexts[0], learned(self.fit, index, [self.bandwidth])
+        self.context, self.shared = stream.contexts[0], Shared(self.fit.index.variances[index, [self.bandwidth]])
         self.sigma = float(self.fit.shown_sigma(np.array(self.bandwidth), np.array(self.niche)))
+        self._typical = self.fit.centre[index, :, self.bandwidth, self.niche]
         self.sd = self.fit.index.niche_sd[index, self.bandwidth, self.niche] or np.nan
 
     def slopes(self) -> pd.DataFrame:
@@ -61,15 +63,9 @@ class TripletByPatient:
         niches and the typical gene's slope.
         """
         cells = self.context.cells
-        weight, response = working_responses(self.context, self.counts, self.shared)
+        weight, response = working_responses(self.context, self.counts)
         own = cells.nuisance.shape[1] + self.niche
         return adjusted_bins(cells.columns(0), own, self._typical_per_unit, response, weight, cells.unit) * (self.sd, 1)
-
-    @cached_property
-    def _typical(self) -> Array:
-        """Per contrast."""
-        contrasts = range(len(self.fit.contrasts))
-        return np.array([self.fit.typical(contrast, self.bandwidth)[self.row, self.niche] for contrast in contrasts])
 
     @cached_property
     def _typical_per_unit(self) -> Array:

@@ -9,26 +9,25 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from spide_scverse._analyses.resumed import learned, resume
-from spide_scverse._arrays import Array, labelled, members
+from spide_scverse._analyses.resumed import resume
+from spide_scverse._arrays import Array, join, labelled, members
 from spide_scverse._fit.cell_fit import patient_evidence
 from spide_scverse._fit.context import Context, Genes, Shared
 from spide_scverse._fit.flat import IndexResponses
-from spide_scverse._fit.pseudobulk import Pseudobulk
+from spide_scverse._fit.pseudobulk import pseudobulk, sum_counts
 from spide_scverse._fit.stream import Request, Stream
 from spide_scverse._model.notes import Exclusion
-from spide_scverse._model.record import Fit, Status
+from spide_scverse._model.record import Estimates, Fit, Status
 from spide_scverse._model.settings import Options, Resources
 from spide_scverse._model.steps import Fitted
 from spide_scverse._results.columns import ALPHA, by_pvalue, inference_columns
-from spide_scverse._results.leak_flags import leaked_slopes
+from spide_scverse._results.leak_doubt import systematic_correction, unseen_leakage
 from spide_scverse._results.left_out import left_out
 from spide_scverse._results.one_bandwidth import tested_index_types
 from spide_scverse._stats.across import across_patients, to_numpy
 from spide_scverse._stats.combining import cauchy, student_errors, student_pvalue
 from spide_scverse._stats.competitive import compare_sets
 from spide_scverse._stats.fdr import benjamini_hochberg
-from spide_scverse._stats.markers import MIN_RATIO
 
 SET_TESTS = ["pooled", "condition", "celltype"]
 # Only the errors are recomputed, and the evidence takes a step of its own, so the fit need not go as far.
@@ -101,7 +100,7 @@ def _untested(fit: Fit, sets: GeneSets, tests: list[str], index_types: list[int]
             "niche_type": labelled(np.where(niche == len(fit.niche_names), -1, niche), fit.niche_names),
             "contrast": fit.contrasts["contrast"].array[contrast],
         }
-        reason = f"without the niche's markers and the genes that leakage could move, {needs}"
+        reason = f"without the genes that leakage could move, {needs}"
         both = pd.DataFrame({"name": names[too_few], "reason": f"too few of its genes are detected; {needs}"})
         parts += [
             part.assign(kind="gene set", index_type=fit.index_names[index])
@@ -115,10 +114,16 @@ def _niche_tests(
 ) -> Iterator[pd.DataFrame]:
     fit, rows, z, sd = fitted.fit, members(fitted.fit.genes.index), {}, {}
     for contrast in contrasts:
-        z[contrast], sd[contrast] = np.stack([_standardised(fit, contrast, b) for b in range(len(fit.sigmas))], 2)
+        tested = np.stack([fit.status(contrast, bandwidth) == Status.TESTED for bandwidth in range(len(fit.sigmas))], 1)
+        unseen = unseen_leakage(fit, contrast)[:, None, None]
+        z[contrast], sd[contrast] = _standardised(fit.genes.at(slice(None), contrast), tested, unseen)
     genes = {index: fitted.columns[rows[index]] for index in index_types}
     requests = [
-        Request(index, np.sort(own), partial(_patient_errors, shared=learned(fit, index), contrasts=contrasts))
+        Request(
+            index,
+            np.sort(own),
+            partial(_patient_errors, shared=Shared(fit.index.variances[index]), contrasts=contrasts),
+        )
         for index, own in genes.items()
     ]
     with stream.progress("gene sets", genes) as bar:
@@ -145,14 +150,13 @@ def _patient_errors(context: Context, genes: Genes, shared: Shared, contrasts: l
 
 
 def _celltype_tests(stream: Stream, fitted: Fitted, sets: GeneSets, index_types: list[int]) -> Iterator[pd.DataFrame]:
-    cohort, plan, fit, found = stream.cohort, stream.plan, fitted.fit, fitted.fit.celltype
-    positions, sd = fitted.columns, np.sqrt(found.model_variance)
-    z = np.where(np.abs(found.leaked) < sd, found.estimate / sd, np.nan)
-    for index in index_types:
-        own, of_type = np.flatnonzero(fit.genes.index == index), plan.index[index]
-        genes = positions[own]
-        pseudobulk = Pseudobulk.of(cohort, plan, of_type, fit.index.leak_rate[index, of_type.cells.units], genes)
-        errors = IndexResponses.of(cohort.study, of_type.cells, genes, pseudobulk).errors
+    fit, found, rows = fitted.fit, fitted.fit.celltype, members(fitted.fit.genes.index)
+    z, sd = _standardised(found, np.isfinite(found.estimate))
+    sums = stream.map([Request(index, np.sort(fitted.columns[rows[index]]), sum_counts) for index in index_types])
+    for index, totals in zip(index_types, map(join, sums), strict=True):
+        own, context = rows[index], stream.contexts[index]
+        expression = pseudobulk(context, totals, stream.plan.index[index].pilot)[0]
+        errors = IndexResponses.of(context, totals.genes, expression).errors[fitted.columns[own].argsort().argsort()]
         errors = errors / sd[own, :, None]
         for number in range(z.shape[1]):
             at = own, slice(number, number + 1)
@@ -162,21 +166,13 @@ def _celltype_tests(stream: Stream, fitted: Fitted, sets: GeneSets, index_types:
             yield table.assign(index_type=index, niche_type=-1, test=2, contrast=1 + number, sigma=np.nan)
 
 
-def _standardised(fit: Fit, contrast: int, bandwidth: int) -> Array:
-    """Each estimate over its model error, and that error (2, rows, niches). NaN for what leakage could explain.
+def _standardised(found: Estimates, tested: Array, unseen: Array | float = 0) -> tuple[Array, Array]:
+    """Each estimate over its model error, and that error.
 
-    Which those are does not depend on the estimates: the niche's markers, and genes that leakage could move by an error
-    more than it moves the typical gene.
+    NaN where leakage could move it by an error, since a set's genes would share what the correction gets wrong.
     """
-    tested = fit.status(contrast, bandwidth) == Status.TESTED
-    sd = np.sqrt(np.where(tested, fit.genes.model_variance[:, contrast, bandwidth], np.nan))
-    row, niche = np.indices(sd.shape).reshape(2, -1)
-    leaked = pd.DataFrame(
-        leaked_slopes(fit, contrast, row, np.full_like(row, bandwidth), niche, row)[1].reshape(sd.shape)
-    )
-    beyond_typical = (leaked - leaked.groupby(fit.genes.index).transform("median")).abs().to_numpy()
-    z = (fit.genes.estimate[:, contrast, bandwidth] - fit.typical(contrast, bandwidth)) / sd
-    return np.stack([np.where((beyond_typical < sd) & (fit.marker_ratio < MIN_RATIO), z, np.nan), sd])
+    sd = np.sqrt(np.where(tested, found.model_variance, np.nan))
+    return np.where(np.maximum(abs(systematic_correction(found)), unseen) < sd, found.estimate / sd, np.nan), sd
 
 
 def _compare(sets: sparse.csr_array, z: Array, errors: Array, df: Array, min_genes: int) -> pd.DataFrame:

@@ -5,21 +5,28 @@ method. So a pass cuts its views beforehand, and writes with `out=`.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import repeat
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from spide_scverse._arrays import Array, chunks
-from spide_scverse._cells.cell_model import CellDesign, Coefficients, Leak
+from spide_scverse._cells.cell_model import CellDesign, Coefficients
 
+# Far beyond any count, while a squared mean still fits float32.
 LOG2_MEAN_LIMIT = 40
 Views = TypeVar("Views")
+
+
+class Terms(NamedTuple):
+    """Of the cells of a run, with mean μ and dispersion ψ."""
+
+    inflation: Tensor  # 1 + ψμ, the variance over the mean
+    residual: Tensor  # (y - μ) / (1 + ψμ)
+    weight: Tensor  # μ / (1 + ψμ)
 
 
 @dataclass(frozen=True)
@@ -49,29 +56,27 @@ class Block:
     design: CellDesign
     counts: Tensor  # (slabs, length, genes), in the narrow type that they were read in
     totals: Tensor  # (strata, genes)
-    leak: Leak | None = None
+    leaked: Tensor | None = None  # (slabs, length, genes): the part of the counts that other types are taken to give
     measured: Tensor | None = None  # (strata, genes), for fits in which a stratum with no counts would still count
 
     @classmethod
-    def of(cls, design: CellDesign, counts: Array, leak: Leak | None = None) -> Self:
-        """From counts (cells, genes)."""
-        item = design.slabs.item
-        padded = counts.take(item, 0, mode="clip")
-        padded[item == len(counts)] = 0
-        laid_out, totals = (
-            torch.as_tensor(values, device=design.columns.device) for values in (padded, padded.sum(1, np.float32))
-        )
-        return cls(design, laid_out, design.slabs.total(totals), leak)
+    def of(cls, design: CellDesign, counts: Array, leaked: Array | None = None) -> Self:
+        """From arrays (cells, genes)."""
+        slabs, laid_out = design.slabs, design.slabs.lay_out(counts)
+        totals = slabs.total(laid_out.sum(1, dtype=torch.float32))
+        return cls(design, laid_out, totals, None if leaked is None else slabs.lay_out(leaked))
 
     @property
     def n_genes(self) -> int:
         return self.counts.shape[-1]
 
     def take(self, genes: Tensor) -> Self:
-        leak = self.leak and replace(self.leak, profile=self.leak.profile[..., genes])
-        counts = self.counts.gather(2, genes.expand(*self.counts.shape[:2], -1))
-        measured = None if self.measured is None else self.measured[:, genes]
-        return replace(self, counts=counts, totals=self.totals[:, genes], leak=leak, measured=measured)
+        counts, leaked, measured = (
+            None if values is None else values.gather(-1, genes.expand(*values.shape[:-1], -1))
+            for values in (self.counts, self.leaked, self.measured)
+        )
+        assert counts is not None
+        return replace(self, counts=counts, totals=self.totals[:, genes], leaked=leaked, measured=measured)
 
     def split(self, values: Tensor) -> tuple[Tensor, ...]:
         """Values (slabs, ...) by run."""
@@ -107,25 +112,17 @@ class Block:
         for columns, sizes in zip(parts, groups, strict=True):
             yield from columns.index_select(0, left).mul_(columns.index_select(0, right)).split_with_sizes(sizes, 1)
 
-    def leak_factors(self, rate: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each run, two matrices whose product is the counts that would leak at these rates (units,)."""
-        assert self.leak is not None
-        unit = self.design.unit[self.design.slabs.group]
-        profile = (self.leak.profile * rate[:, None, None]).index_select(0, unit)
-        return zip(self.split(self.leak.reach), self.split(profile), strict=True)
-
-    def means(self, at: Coefficients) -> Iterator[tuple[Run, Tensor, Tensor]]:
-        """Each run with its cells' own means, and those with the leaked counts: the same tensor where nothing leaks.
-
-        The next run overwrites both.
-        """
+    def linearise(self, at: Coefficients, into: Iterable[Terms]) -> Iterator[Run]:
+        """Fill the terms of each run in turn."""
         # Base 2 has the quicker exponential.
         by_stratum = torch.cat([at.intercepts[:, None], at.slopes.expand(len(at.intercepts), -1, -1)], 1)
         by_slab = by_stratum.div_(math.log(2)).float().index_select(0, self.design.slabs.group)
-        leaks = repeat(None) if self.leak is None else self.leak_factors(self.leak.rate)
-        for run, coefficients, leak, (own, mean) in zip(
-            self.runs, self.split(by_slab), leaks, self.scratch(2, Tensor.unbind), strict=False
-        ):
-            torch.baddbmm(run.padding, run.by_slot, coefficients, out=own)
-            torch.exp2(torch.clamp(own, -LOG2_MEAN_LIMIT, LOG2_MEAN_LIMIT, out=own), out=own)
-            yield run, own, own if leak is None else torch.baddbmm(own, *leak, out=mean)
+        dispersion, one = at.dispersion.float(), by_slab.new_ones(())
+        for run, coefficients, terms in zip(self.runs, self.split(by_slab), into, strict=True):
+            inflation, residual, mean = terms
+            torch.baddbmm(run.padding, run.by_slot, coefficients, out=mean)
+            torch.exp2(torch.clamp(mean, -LOG2_MEAN_LIMIT, LOG2_MEAN_LIMIT, out=mean), out=mean)
+            torch.addcmul(one, mean, dispersion, out=inflation)
+            torch.div(torch.sub(residual.copy_(run.counts), mean, out=residual), inflation, out=residual)
+            torch.div(mean, inflation, out=terms.weight)
+            yield run

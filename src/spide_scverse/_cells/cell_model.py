@@ -1,4 +1,4 @@
-"""The cell model of one index type: mean = exp(intercept[stratum] + columns @ slopes) + leaked counts."""
+"""The cell model of one index type: mean = exp(intercept[stratum] + columns @ slopes)."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -30,7 +30,11 @@ class CellDesign:
     def of(cls, columns: Array, stratum: Array, unit: Array, device: torch.device) -> Self:
         """From centred columns (cells, slopes), with cells in ascending order of stratum."""
         slabs = Slabs.of(stratum, device)
-        by_slab = slabs.spread(np.column_stack([np.ones(len(columns)), columns])).permute(2, 0, 1).contiguous()
+        by_slab = (
+            slabs.lay_out(np.column_stack([np.ones(len(columns)), columns]).astype(np.float32))
+            .permute(2, 0, 1)
+            .contiguous()
+        )
         upper = triangle(len(by_slab), device)
         return cls(slabs, by_slab, torch.as_tensor(per_group(stratum, unit), device=device), int(unit.max()) + 1, upper)
 
@@ -51,15 +55,6 @@ class CellDesign:
     def per_unit(self, values: Tensor) -> Tensor:
         """Sum values (strata, ...) within units."""
         return values.new_zeros((self.n_units, *values.shape[1:])).index_add_(0, self.unit, values)
-
-
-@dataclass(frozen=True)
-class Leak:
-    """Counts that segmentation hands over: rate[unit] * reach @ profile[unit]."""
-
-    reach: Tensor  # (slabs, length, types)
-    profile: Tensor  # (units, types, genes)
-    rate: Tensor  # (units,)
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from spide_scverse._arrays import Array, per_group
-from spide_scverse._cells.block import Block
+from spide_scverse._arrays import Array, each_field, per_group
+from spide_scverse._cells.block import Block, Terms
 from spide_scverse._cells.cell_model import CellDesign, Coefficients
 from spide_scverse._cells.packed import absorb_first, by_gene, unpack
 from spide_scverse._cells.slabs import Slabs
 
+# Such a gene is not tested, and this keeps its numbers finite.
+MIN_OWN_SHARE = 0.05
+# A unit with fewer counts than this is taken to have much the same own share as the others.
+PRIOR_COUNTS = 10
 # Enough to absorb an intercept that has no information.
 INTERCEPT_RIDGE = 1e-3
 # A patient's own slope on depth or a covariate is within about 1 of the shared one.
@@ -28,7 +32,38 @@ class Evidence:
 
     information: Tensor  # (genes, units, niches, niches); may be singular
     weighted_slopes: Tensor  # (genes, units, niches): the information times the unit's own slopes
+    correction: Tensor  # (genes, units, niches): the same, for what the leaked counts would add to those slopes
     tile_variance: Tensor  # (genes,)
+
+
+@dataclass(frozen=True)
+class OwnShare:
+    """The share of the counts that did not leak in."""
+
+    overall: Tensor  # (genes,)
+    by_unit: Tensor  # (genes, units)
+
+    @classmethod
+    def of(cls, totals: Array, leaked: Array, device: torch.device) -> Self:
+        """From sums (units, genes)."""
+        overall = (1 - leaked.sum(0) / totals.sum(0).clip(1e-9)).clip(MIN_OWN_SHARE, 1)
+        by_unit = (totals - leaked + PRIOR_COUNTS * overall) / (totals + PRIOR_COUNTS)
+        by_unit = np.where(leaked > 0, by_unit.clip(overall / 4, 1), 1)
+        return cls(torch.tensor(overall, device=device), torch.tensor(by_unit.T, device=device))
+
+    def __getitem__(self, genes: slice) -> Self:
+        return each_field(self, lambda values: values[genes])
+
+    def evidence(
+        self, information: Tensor, at_fit: Tensor, score: Tensor, leaked: Tensor, tile_variance: Tensor
+    ) -> Evidence:
+        """On the own counts, from that on all: `at_fit` is its information times the fitted slopes, and `leaked` the
+        part of its score that leaked in. A slope shows in all the counts only by the share that is the cell's own.
+        """
+        own = self.by_unit[..., None]
+        corrected = own * (own * at_fit + score - leaked)
+        undiluted = own**2 * (at_fit + score) / self.overall[:, None, None]
+        return Evidence(information.mul_(own[..., None] ** 2), corrected, undiluted - corrected, tile_variance)
 
 
 @dataclass(frozen=True)
@@ -68,31 +103,32 @@ class Tiles:
         return sums.view(n_columns, last - first, length, -1)
 
 
-def unit_evidence(block: Block, tiles: Tiles, fit: Coefficients, n_niches: int) -> Evidence:
+def unit_evidence(block: Block, tiles: Tiles, fit: Coefficients, n_niches: int, own: OwnShare) -> Evidence:
     """One scoring step from the shared fit for each unit. The niches are the design's last columns."""
-    design = block.design
-    cells = working_values(block, fit)
-    weights, information, score = cells.weights, cells.information, cells.score
-    tile_weight, tile_residual = tiles.sums(weights)[0], tiles.sums(cells.residuals)[0]
-    variance = _tile_variance(tile_weight, tile_residual, information[tiles.slabs.group, :1].float())
+    design, cells = block.design, working_values(block, fit)
+    information, scores, tile_residuals = cells.information, cells.scores, [tiles.sums(r)[0] for r in cells.residuals]
+    variance = _tile_variance(
+        tiles.sums(cells.weights)[0], tile_residuals[0], information[tiles.slabs.group, :1].float()
+    )
 
     n_columns = len(design.columns)
     for run in tiles.slabs.runs(block.n_genes * n_columns // 4):
-        sums, stratum = tiles.sums(weights, run, n_columns), tiles.slabs.group[run]
+        sums, stratum = tiles.sums(cells.weights, run, n_columns), tiles.slabs.group[run]
         root_shrinkage = sums[0].mul(variance).add_(1).div_(variance).rsqrt_()
         information.index_add_(0, stratum, _pair_sums(sums.mul_(root_shrinkage)), alpha=-1)
-        taken_up = sums.mul_(root_shrinkage.mul_(tile_residual[run])).sum(2)
-        score.index_add_(0, stratum, taken_up.double().transpose(0, 1), alpha=-1)
+        for score, residual in zip(scores, tile_residuals, strict=False):
+            taken_up = sums.mul(root_shrinkage * residual[run]).sum(2)
+            score.index_add_(0, stratum, taken_up.double().transpose(0, 1), alpha=-1)
 
-    # A stratum with no counts says nothing of slopes, even where leakage predicts some.
+    # A stratum with no counts says nothing of slopes.
     has_counts = (block.totals > 0)[:, None]
-    within = absorb_first(information.mul_(has_counts), score.mul_(has_counts), INTERCEPT_RIDGE)
-    information, score = map(design.per_unit, within)
+    information, scores = absorb_first(information.mul_(has_counts), scores.mul_(has_counts), INTERCEPT_RIDGE)
+    information, scores = design.per_unit(information), torch.stack([design.per_unit(score) for score in scores])
     for _ in range(design.n_slopes - n_niches):
-        information, score = absorb_first(information, score, NUISANCE_RIDGE)
+        information, scores = absorb_first(information, scores, NUISANCE_RIDGE)
     information = unpack(information)
-    shared = information.flatten(1, 2) @ by_gene(fit.slopes[-n_niches:])[..., None]
-    return Evidence(information, by_gene(score) + shared.view(information.shape[:3]), variance.double())
+    at_fit = (information.flatten(1, 2) @ by_gene(fit.slopes[-n_niches:])[..., None]).view(information.shape[:3])
+    return own.evidence(information, at_fit, by_gene(scores[0]), by_gene(scores[1]), variance.double())
 
 
 @dataclass(frozen=True)
@@ -100,25 +136,23 @@ class WorkingValues:
     """The model linearised at some coefficients, with the cells taken for independent."""
 
     weights: Tensor  # (slabs, length, genes)
-    residuals: Tensor  # (slabs, length, genes), times the weights
+    residuals: list[Tensor]  # (slabs, length, genes), times the weights; then the part that leaked in, if any
     information: Tensor  # (strata, pairs of columns, genes)
-    score: Tensor  # (strata, columns, genes)
+    scores: Tensor  # (2, strata, columns, genes): the score, and the part of it that leaked in
 
 
 def working_values(block: Block, at: Coefficients) -> WorkingValues:
-    design, dispersion = block.design, at.dispersion.float()
-    weights, residuals = (dispersion.new_empty(block.counts.shape) for _ in range(2))
-    information, score = (design.slabs.zeros(n, block.n_genes) for n in (design.upper.shape[1], len(design.columns)))
-    one = dispersion.new_ones(())
-    parts = block.means(at), block.split(weights), block.split(residuals), block.products(design.upper)
-    for (run, own, mean), weight, residual, products in zip(*parts, strict=True):
-        variance = torch.mul(torch.addcmul(one, mean, dispersion, out=weight), mean, out=weight)
-        own_over_variance = torch.div(own, variance, out=weight)
-        torch.mul(torch.sub(residual.copy_(run.counts), mean, out=residual), own_over_variance, out=residual)
-        torch.mul(own_over_variance, own, out=weight)
-        run.add(information, products.view(-1, *weight.shape[:2]).transpose(0, 1) @ weight)
-        run.project(score, residual)
-    return WorkingValues(weights, residuals, information, score)
+    design, n_parts = block.design, 1 if block.leaked is None else 2
+    weights, *residuals = (design.columns.new_empty(block.counts.shape) for _ in range(1 + n_parts))
+    information = design.slabs.zeros(design.upper.shape[1], block.n_genes)
+    scores = information.new_zeros((2, len(information), len(design.columns), block.n_genes))
+    terms = list(map(Terms, block.scratch(1, lambda one: one[0]), block.split(residuals[0]), block.split(weights)))
+    for run, own, products in zip(block.linearise(at, terms), terms, block.products(design.upper), strict=True):
+        run.add(information, products.view(-1, *own.weight.shape[:2]).transpose(0, 1) @ own.weight)
+        run.project(scores[0], own.residual)
+        if block.leaked is not None:
+            run.project(scores[1], residuals[1][run.slabs].copy_(block.leaked[run.slabs]).div_(own.inflation))
+    return WorkingValues(weights, residuals, information, scores)
 
 
 def _pair_sums(values: Tensor) -> Tensor:

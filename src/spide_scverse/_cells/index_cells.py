@@ -40,24 +40,23 @@ class IndexCells:
     unit: Array  # (cells,)
     units: Array  # (units,): positions in the study
     xy: Array  # (cells, 2)
+    depth: Array  # (cells,)
     nuisance: Array  # (cells, 1 + covariates): log depth, then covariates in SD; centred within strata
     nuisance_mean: Array  # (units, 1 + covariates): the mean before centring
-    reach: Array  # (cells, types): 0 for the index type itself
     niches: list[NicheColumns]
 
     @classmethod
-    def of(cls, cohort: Cohort, rows: Array, depth: Array, reach: Array, sigmas: list[float]) -> Self:
+    def of(cls, cohort: Cohort, rows: Array, depth: Array, sigmas: list[float]) -> Self:
         # The same order whatever order the cells came in, so that even the rounding is the same.
         rows = rows[np.lexsort((depth[rows], *cohort.xy[rows].T, cohort.stratum[rows]))]
         cell_type = int(cohort.cell_type[rows[0]])
         stratum, unit = group_codes(cohort.stratum[rows]), group_codes(cohort.unit[rows])
         sd = standardise(_centred(stratum, cohort.covariates[rows]), 1e-9)[1]
-        nuisance = np.column_stack([np.log(depth[rows]), cohort.covariates[rows][:, sd > 0] / sd[sd > 0]])
+        nuisance = np.column_stack([np.log(depth[rows], dtype=float), cohort.covariates[rows][:, sd > 0] / sd[sd > 0]])
         centred, mean = _centred(stratum, nuisance), group_means(unit, nuisance)
         niches = [NicheColumns.of(cohort, sigma, rows, stratum, unit) for sigma in sigmas]
-        from_others = reach[rows] * (np.arange(reach.shape[1]) != cell_type)
         units = per_group(unit, cohort.unit[rows])
-        return cls(cell_type, rows, stratum, unit, units, cohort.xy[rows], centred, mean, from_others, niches)
+        return cls(cell_type, rows, stratum, unit, units, cohort.xy[rows], depth[rows], centred, mean, niches)
 
     def with_niches_of(self, cohort: Cohort, donor: Array) -> Self:
         """The same cells, each with the niches of its donor."""
@@ -68,6 +67,11 @@ class IndexCells:
     def n_niches(self) -> int:
         return len(self.niches[0].sd)
 
+    @property
+    def unit_depth(self) -> Array:
+        """The cells' depths, summed (units,)."""
+        return np.bincount(self.unit, self.depth)
+
     def columns(self, bandwidth: int) -> Array:
         return np.column_stack([self.nuisance, self.niches[bandwidth].columns])
 
@@ -77,15 +81,6 @@ class IndexCells:
     def niche_varies(self, bandwidth: int) -> Array:
         """Whether each unit has enough of each niche to say anything of its slope (units, niches)."""
         return group_means(self.unit, self.niches[bandwidth].columns ** 2) > 1e-4
-
-    def reach_slopes(self, bandwidth: int) -> Array:
-        """The slopes (types, niches) that one count per transcript within reach gives a gene with a mean of one."""
-        depth = np.exp(self.nuisance[:, :1])
-        depth /= depth.mean()
-        columns = self.columns(bandwidth)
-        columns -= (group_means(self.stratum, columns * depth) / group_means(self.stratum, depth))[self.stratum]
-        information = columns.T @ (columns * depth) + np.eye(columns.shape[1])
-        return np.linalg.solve(information, columns.T @ self.reach)[self.nuisance.shape[1] :].T
 
 
 def _centred(stratum: Array, values: Array) -> Array:

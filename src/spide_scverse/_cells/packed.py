@@ -24,13 +24,13 @@ def by_gene(values: Tensor) -> Tensor:
 
 
 def absorb_first(packed: Tensor, score: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
-    """Eliminate the first coefficient in place, from information (groups, pairs, genes) and score (groups, n, ...)."""
-    n = score.shape[1]
+    """Eliminate the first coefficient in place, from (groups, pairs, genes) and from scores (..., groups, n, genes)."""
+    n = score.shape[-2]
     first, rest = packed[:, 1:n], packed[:, n:]
     ratio = first / (packed[:, :1] + ridge)
     for i, row in enumerate(rest.split(list(range(n - 1, 0, -1)), 1)):
         row.addcmul_(ratio[:, i : i + 1], first[:, i:], value=-1)
-    return rest, score[:, 1:].addcmul_(ratio, score[:, :1], value=-1)
+    return rest, score[..., 1:, :].addcmul_(ratio, score[..., :1, :], value=-1)
 
 
 @cache

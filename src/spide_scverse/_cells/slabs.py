@@ -11,6 +11,7 @@ from spide_scverse._arrays import Array, chunks
 
 # Elements in one run of slabs: a few such arrays fit a CPU's cache, or keep a GPU busy.
 RUN_ELEMENTS = {"cpu": 2**18, "cuda": 2**25}
+# What one more slab costs a batched product, in items.
 SLAB_OVERHEAD_ITEMS = 10
 
 
@@ -35,10 +36,11 @@ class Slabs:
         group = torch.as_tensor(np.repeat(np.arange(len(sizes)), per_group), device=device)
         return cls(item.reshape(-1, length), group, len(sizes))
 
-    def spread(self, values: Array) -> Tensor:
-        """Values (items, columns) as float32 (slabs, length, columns), zero in the padding."""
-        padded = np.concatenate([values, np.zeros((1, values.shape[1]))], dtype=np.float32)
-        return torch.as_tensor(padded[self.item], device=self.group.device)
+    def lay_out(self, values: Array) -> Tensor:
+        """Values (items, columns) in their own type (slabs, length, columns), zero in the padding."""
+        padded = values.take(self.item, 0, mode="clip")
+        padded[self.item == len(values)] = 0
+        return torch.as_tensor(padded, device=self.group.device)
 
     def runs(self, width: int) -> list[slice]:
         """Slices of slabs to work on at once, when each item has `width` values."""

@@ -19,9 +19,6 @@ from spide_scverse._cells.sums import Sums, accumulate
 # Enough to keep the optimum finite where a stratum has no counts or a column separates them, too little to move it.
 PSEUDO_COUNT = 1e-4
 RIDGE = 1e-3
-# Where leakage could explain all of a gene's counts, its own mean needs a firmer hold.
-LEAK_PSEUDO_COUNT = 0.5
-LEAK_RIDGE = 4.0
 # Firm enough to fix a slope.
 OFFSET_RIDGE = 1e9
 # On the log scale. Longer steps leave the range where the quadratic model holds.
@@ -73,15 +70,12 @@ def solve(
 ) -> Solution:
     """Fit each gene until a step promises less than `tol` in twice its log-likelihood, and take that step.
 
-    The last `n_held` slopes are held near zero unless the counts clearly say otherwise. With none held and no leakage,
-    this is maximum likelihood. As an `offset`, log depth keeps a slope of 1.
+    The last `n_held` slopes are held near zero unless the counts clearly say otherwise. With none held, this is
+    maximum likelihood. As an `offset`, log depth keeps a slope of 1.
     """
-    totals, leaked = block.totals, _leaked_totals(block)
-    pseudo_count = PSEUDO_COUNT + LEAK_PSEUDO_COUNT * leaked.clamp_max(1)
-    leaked_share = (leaked.sum(0) / totals.sum(0).clamp_min(1)).clamp_max(1)
-    ridge = (RIDGE + LEAK_RIDGE * leaked_share).repeat(block.design.n_slopes, 1)
+    totals, start = block.totals, start or _start(block, histogram)
+    ridge = totals.new_full((block.design.n_slopes, block.n_genes), RIDGE)
     ridge[0] += OFFSET_RIDGE * offset
-    start = start or _start(block, histogram, torch.maximum(totals - leaked, totals / 4) + pseudo_count, totals)
     solution = torch.cat([start.intercepts, start.slopes, start.dispersion[None]])
     active, converged = np.arange(block.n_genes), np.zeros(block.n_genes, bool)
     last_step, last_gain = torch.zeros_like(solution), np.zeros(block.n_genes)
@@ -94,8 +88,8 @@ def solve(
         sums = known or accumulate([block], at, curvature if iteration == 1 else None)[0]
         curvature = sums.weights, sums.products
         if iteration == 0 and n_held:
-            ridge[-n_held:] += _hold(*_linearise(sums, at, pseudo_count, ridge))[-n_held:]
-        score, step, damping, is_settled = _newton_step(sums, histogram, at, pseudo_count, ridge)
+            ridge[-n_held:] += _hold(*_linearise(sums, at, ridge))[-n_held:]
+        score, step, damping, is_settled = _newton_step(sums, histogram, at, ridge)
         gain, along_last = (vecdot(score, direction, dim=0).cpu().numpy() for direction in (step, last_step))
         # The scores at both ends of the last step say whether it went downhill, with no likelihood to compute.
         overshot = ~(along_last >= -0.8 * last_gain - tol) | ~(gain >= 0)
@@ -111,7 +105,7 @@ def solve(
             kept, active, last_gain = on_device(np.flatnonzero(~done)), active[~done], last_gain[~done]
             block, histogram = block.take(kept), histogram.take(~done)
             curvature = sums.weights[..., kept], sums.products[kept]
-            last_step, pseudo_count, ridge = (values[:, kept] for values in (last_step, pseudo_count, ridge))
+            last_step, ridge = (values[:, kept] for values in (last_step, ridge))
     return Solution(_split(solution, len(totals)), on_device(converged))
 
 
@@ -119,6 +113,7 @@ def solve_bandwidths(
     blocks: list[Block], histogram: Histogram, max_iter: int, tol: float, n_niches: int, hold: bool = False
 ) -> list[Solution]:
     """Blocks that differ only in their last columns, the niches. They share a start, and the first pass from it."""
+    blocks = [replace(block, leaked=None) for block in blocks]
     start = _without_niches(blocks[0], histogram, n_niches)
     return [
         solve(block, histogram, max_iter, tol, start, n_niches * hold, at_start=sums)
@@ -136,32 +131,25 @@ def _split(stacked: Tensor, n_strata: int) -> Coefficients:
     return Coefficients(stacked[:n_strata], stacked[n_strata:-1], stacked[-1])
 
 
-def _leaked_totals(block: Block) -> Tensor:
-    """(strata, genes)"""
-    design, leak = block.design, block.leak
-    if leak is None:
-        return torch.zeros_like(block.totals)
-    reach = design.slabs.total(leak.reach.sum(1, keepdim=True))
-    return (reach @ leak.profile[design.unit].double())[:, 0] * leak.rate[design.unit, None]
-
-
-def _start(block: Block, histogram: Histogram, own_totals: Tensor, totals: Tensor) -> Coefficients:
+def _start(block: Block, histogram: Histogram) -> Coefficients:
     """Means in proportion to depth, and a moment estimate of the dispersion around them."""
-    ones, log_depth = block.design.columns[:2]
+    totals, (ones, log_depth) = block.totals, block.design.columns[:2]
     depth = block.design.slabs.total((torch.stack([log_depth, 2 * log_depth], 1).exp_() * ones[:, None]).sum(2))
     slopes = totals.new_zeros((block.design.n_slopes, block.n_genes))
     slopes[0] = 1
     squared_means = (totals * (totals - 1) * depth[:, 1:] / depth[:, :1] ** 2).sum(0).clamp_min(1e-3)
     dispersion = totals.new_tensor(histogram.total(histogram.count * (histogram.count - 1))) / squared_means - 1
     return Coefficients(
-        (own_totals / depth[:, :1]).log(), slopes, dispersion.clamp(10 * MIN_DISPERSION, MAX_DISPERSION / 100)
+        ((totals + PSEUDO_COUNT) / depth[:, :1]).log(),
+        slopes,
+        dispersion.clamp(10 * MIN_DISPERSION, MAX_DISPERSION / 100),
     )
 
 
-def _linearise(sums: Sums, at: Coefficients, pseudo_count: Tensor, ridge: Tensor) -> tuple[Hessian, Tensor, Tensor]:
+def _linearise(sums: Sums, at: Coefficients, ridge: Tensor) -> tuple[Hessian, Tensor, Tensor]:
     """The penalised Hessian, and the scores of the intercepts and of the slopes."""
-    intercept_score = sums.scores[:, 0] + pseudo_count
-    total = torch.maximum(sums.weights[:, 0] + pseudo_count, intercept_score.abs() / MAX_INTERCEPT_STEP)
+    intercept_score = sums.scores[:, 0] + PSEUDO_COUNT
+    total = torch.maximum(sums.weights[:, 0] + PSEUDO_COUNT, intercept_score.abs() / MAX_INTERCEPT_STEP)
     hessian = Hessian.of(total, sums.weights[:, 1:], sums.products, ridge)
     # The ridge draws depth's slope to 1, and the others to 0.
     from_prior = torch.cat([at.slopes[:1] - 1, at.slopes[1:]])
@@ -180,13 +168,13 @@ def _hold(hessian: Hessian, intercept_score: Tensor, slope_score: Tensor) -> Ten
 
 
 def _newton_step(
-    sums: Sums, histogram: Histogram, at: Coefficients, pseudo_count: Tensor, ridge: Tensor
+    sums: Sums, histogram: Histogram, at: Coefficients, ridge: Tensor
 ) -> tuple[Tensor, Tensor, Array, Array]:
     """The score and the step, stacked as the coefficients are.
 
     Then for each gene the share of its step that is safe, and whether its dispersion has all but stopped moving.
     """
-    hessian, intercept_score, slope_score = _linearise(sums, at, pseudo_count, ridge)
+    hessian, intercept_score, slope_score = _linearise(sums, at, ridge)
     intercepts, slopes = hessian.solve(intercept_score, slope_score)
     mean_square = (slopes.T[:, None] @ hessian.schur @ slopes.T[..., None]).flatten() / hessian.total.sum(0)
     rms_step, dispersion, totals = (v.cpu().numpy() for v in (mean_square.sqrt_(), at.dispersion, sums.for_dispersion))

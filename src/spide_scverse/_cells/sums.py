@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from spide_scverse._cells.block import Block
+from spide_scverse._cells.block import Block, Terms
 from spide_scverse._cells.cell_model import Coefficients
 from spide_scverse._cells.packed import unpack
 
@@ -29,22 +29,16 @@ def accumulate(blocks: Sequence[Block], at: Coefficients, curvature: tuple[Tenso
     projected = [zeros((n_terms, design.slabs.n_groups, len(design.columns), first.n_genes)) for _ in blocks]
     products, factors = [zeros((pairs.shape[1], first.n_genes)) for _ in blocks], [b.products(pairs) for b in blocks]
     one, by_run = dispersion.new_ones(()), dispersion.new_empty((len(first.runs), 4, first.n_genes))
-    scratch = first.scratch(4, lambda four: (four, *four, four[:n_terms], four[1].flatten(0, 1)))
-    for number, ((run, own, mean), views, totals) in enumerate(zip(first.means(at), scratch, by_run, strict=True)):
-        terms, residual, observed, log_gap, weight, for_mean, observed_by_slot = views
-        inflation = torch.addcmul(one, mean, dispersion, out=weight)
+    scratch = first.scratch(5, lambda five: (five[:4], *five, five[:n_terms], five[1].flatten(0, 1)))
+    runs = first.linearise(at, [Terms(views[5], views[1], views[4]) for views in scratch])
+    for number, (_, views, totals) in enumerate(zip(runs, scratch, by_run, strict=True)):
+        summed, residual, observed, log_gap, weight, inflation, for_mean, observed_by_slot = views
         # Rounding the inflation moves both terms alike, so this needs no log1p, which is very slow in torch 2.14.
         torch.log(inflation, out=log_gap)
         torch.addcdiv(log_gap, torch.sub(inflation, one, out=observed), inflation, value=-1, out=log_gap)
-        torch.div(torch.sub(residual.copy_(run.counts), mean, out=residual), inflation, out=residual)
-        torch.div(mean, inflation, out=weight)
         torch.addcmul(weight, torch.mul(residual, weight, out=observed), dispersion, out=observed)
         # Near Poisson these sums all but cancel, and a matrix product would round them too coarsely.
-        torch.sum(terms, (1, 2), out=totals)
-        if first.leak is not None:
-            torch.mul(for_mean, torch.div(own, mean, out=own), out=for_mean)
-            if curvature is None:
-                torch.mul(observed, own, out=observed)
+        torch.sum(summed, (1, 2), out=totals)
         for block, on_columns, on_pairs, factor in zip(blocks, projected, products, factors, strict=True):
             block.runs[number].project(on_columns, for_mean)
             if curvature is None:

@@ -1,6 +1,7 @@
 """Two passes over all the counts, for what a block of genes cannot know: library sizes, depths and type profiles."""
 
 import numpy as np
+import torch
 from scipy import sparse
 
 from spide_scverse._arrays import Array
@@ -73,3 +74,9 @@ def _group_sums(piece: sparse.csr_array, group: Array) -> tuple[Array, Array]:
     present, code = np.unique(group, return_inverse=True)
     positions = code.astype(piece.indices.dtype).repeat(np.diff(piece.indptr)), piece.indices
     return present, sparse.coo_array((piece.data.astype(float), positions), (len(present), piece.shape[1])).toarray()
+
+
+def sums_of_runs(values: Array, group: Array) -> Array:
+    """Sum the rows within ascending groups."""
+    parts = torch.from_numpy(values).split(np.bincount(group).tolist())
+    return torch.stack([part.sum(0, dtype=torch.float32) for part in parts]).double().numpy()

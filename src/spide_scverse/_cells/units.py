@@ -10,7 +10,7 @@ from torch import Tensor
 from spide_scverse._arrays import each_field
 from spide_scverse._cells.block import Block
 from spide_scverse._cells.cell_model import Coefficients
-from spide_scverse._cells.evidence import working_values
+from spide_scverse._cells.evidence import Evidence, OwnShare, working_values
 from spide_scverse._cells.packed import by_gene, unpack
 
 # On the log scale. A longer step leaves the range where the quadratic model holds.
@@ -27,6 +27,7 @@ class UnitFit:
     dispersion: Tensor  # (genes,)
     information: Tensor  # (genes, units, columns, columns), over the working dispersion
     weighted_slopes: Tensor  # (genes, units, columns)
+    leaked_score: Tensor  # (genes, units, columns)
     working_dispersion: Tensor  # (genes,)
     converged: Tensor  # (genes,)
 
@@ -35,12 +36,12 @@ class UnitFit:
         by_unit = coefficients.permute(1, 2, 0).contiguous()
         at = Coefficients(by_unit[:, 0], by_unit[:, 1:], dispersion)
         cells = working_values(block, at)
-        scale = working_dispersion(block, cells.residuals.square_().div_(cells.weights))
+        scale = working_dispersion(block, cells.residuals[0].square_().div_(cells.weights))
         information = unpack(_where_measured(block, cells.information / scale))
-        score = by_gene(_where_measured(block, cells.score / scale))
+        score, leaked = (by_gene(_where_measured(block, values / scale)) for values in cells.scores)
         weighted_slopes = score + (information * coefficients[:, :, None]).sum(-1)
         converged = torch.zeros_like(scale, dtype=torch.bool)
-        return cls(coefficients, dispersion, information, weighted_slopes, scale, converged)
+        return cls(coefficients, dispersion, information, weighted_slopes, leaked, scale, converged)
 
     @classmethod
     def from_shared(cls, block: Block, fit: Coefficients) -> Self:
@@ -49,6 +50,14 @@ class UnitFit:
         slopes = fit.slopes.expand(len(fit.intercepts), -1, -1)
         coefficients = torch.cat([fit.intercepts.maximum(floor)[:, None], slopes], 1).permute(2, 0, 1).contiguous()
         return cls.at(block, coefficients, fit.dispersion)
+
+    def evidence(self, own: OwnShare) -> Evidence:
+        """The own counts' intercept lies below the fitted one, and the part that leaked in is expected."""
+        share, on_intercept = own.by_unit[..., None], self.information[..., 0]
+        at_fit = (self.information * self.coefficients[:, :, None]).sum(-1)
+        leaked = self.leaked_score - (1 - share + share * share.log()) * on_intercept
+        no_tiles = torch.zeros_like(self.dispersion)
+        return own.evidence(self.information, at_fit, self.weighted_slopes - at_fit, leaked, no_tiles)
 
     def __getitem__(self, genes: Tensor) -> Self:
         return each_field(self, lambda values: values[genes])
@@ -102,4 +111,5 @@ def linear_units(block: Block, values: Tensor) -> UnitFit:
     scale = working_dispersion(block, (values - means).square_())
     information = unpack(_where_measured(block, packed[..., None] / scale))
     score = by_gene(_where_measured(block, score / scale))
-    return UnitFit(torch.zeros_like(score), torch.zeros_like(scale), information, score, scale, scale.isfinite())
+    zeros = torch.zeros_like(score)
+    return UnitFit(zeros, torch.zeros_like(scale), information, score, zeros, scale, scale.isfinite())

@@ -1,8 +1,8 @@
 """Read counts in chunks, whether they are dense or sparse, in memory, backed on disk or lazy."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,9 +12,12 @@ from scipy import sparse
 from spide_scverse._arrays import Array, chunks
 from spide_scverse._run.threads import in_threads
 
+# Pieces of a few MB stay in a CPU's cache. Lazy ones are larger, since each read has a fixed cost.
 CHUNK_ELEMENTS = 2**21
 LAZY_ELEMENTS = 2**23
 MIN_CHUNK_GENES = 16
+# Below this share of a piece's genes, it is quicker to pick them out before they are made dense.
+FEW_GENES = 0.1
 Result = TypeVar("Result")
 
 
@@ -52,25 +55,21 @@ class CountReader:
 
         return in_threads(apply, self._spans(), self.n_jobs)
 
-    def read(self, selections: Sequence[tuple[Array, Array]]) -> list[Array]:
-        targets, blocks = [], []
-        for _, group in groupby(selections, lambda selection: id(selection[0])):
-            (cells, *_), parts = zip(*group, strict=True)
-            order, genes = np.argsort(cells), np.concatenate(parts)
-            together = np.empty((len(cells), len(genes)), self.dtype)
-            targets.append((together, order, cells[order], genes))
-            blocks += np.split(together, np.cumsum([len(part) for part in parts[:-1]], dtype=int), 1)
+    def read(self, cells: Array, genes: Array) -> Array:
+        dense, order = np.empty((len(cells), len(genes)), self.dtype), np.argsort(cells)
+        rows = cells[order]
 
         def fill(span: slice, gene_span: slice, piece: sparse.csr_array) -> None:
-            for together, order, rows, genes in targets:
-                inside, columns = _inside(rows, span), _inside(genes, gene_span)
-                own = piece[rows[inside] - span.start]
-                own.data = own.data.astype(self.dtype)
-                together[order[inside], columns] = own.toarray().take(genes[columns] - gene_span.start, 1)
+            inside, columns = _inside(rows, span), _inside(genes, gene_span)
+            wanted = genes[columns] - gene_span.start
+            if len(wanted) < piece.shape[1] * FEW_GENES:
+                piece, wanted = piece[:, wanted], np.arange(len(wanted))
+            values = sparse.csr_array((piece.data.astype(self.dtype), piece.indices, piece.indptr), piece.shape)
+            dense[order[inside], columns] = values.toarray()[rows[inside] - span.start].take(wanted, 1)
 
         for _ in self.map(fill):
             pass
-        return blocks
+        return dense
 
     def _spans(self) -> list[tuple[slice, slice]]:
         """Cut along the axis that is cheap to cut."""
@@ -93,16 +92,7 @@ class CountReader:
         matrix = self.matrix
         if self._is_dask:
             return matrix[cells, genes].compute(scheduler="sync")
-        if getattr(matrix, "format", None) == "csc":
-            return matrix[:, genes]
-        if not sparse.issparse(matrix):
-            return matrix[cells]
-        # A view: scipy's slicing tests every entry, and its constructor copies them.
-        starts = matrix.indptr[cells.start : cells.stop + 1]
-        view = sparse.csr_array((len(starts) - 1, matrix.shape[1]), dtype=matrix.dtype)
-        view.data, view.indices = matrix.data[starts[0] : starts[-1]], matrix.indices[starts[0] : starts[-1]]
-        view.indptr = starts - starts[0]
-        return view
+        return matrix[:, genes] if getattr(matrix, "format", None) == "csc" else matrix[cells]
 
 
 def _inside(ascending: Array, span: slice) -> slice:

@@ -7,7 +7,7 @@ import pandas as pd
 from anndata import AnnData
 
 from spide_scverse._arrays import Array, group_codes, per_group
-from spide_scverse._cells.survey import group_totals, libraries
+from spide_scverse._cells.survey import libraries
 from spide_scverse._data import limits
 from spide_scverse._data.checks.labels import check_labels
 from spide_scverse._data.checks.raw_counts import checked_counts
@@ -129,6 +129,7 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int, is_ne
 
 def read_fitted(adata: AnnData, key: str, layer: str | None, n_jobs: int, genes: list[str] | None = None) -> Fitted:
     """The stored fit and what it was made from. Refuses cells or counts that have changed, among these genes or all."""
+    store.check_not_outdated(adata, key)
     info, fit = current_fit(adata, key), store.read_fit(adata, key)
     settings = replace(info.settings, layer=layer or info.settings.layer, genes=genes or info.settings.genes)
     needed = np.unique(fit.genes.gene) if genes is None else np.flatnonzero(fit.asked(genes))
@@ -137,13 +138,14 @@ def read_fitted(adata: AnnData, key: str, layer: str | None, n_jobs: int, genes:
     reading = read_cohort(adata, key, settings, n_jobs, is_new=False)
     contrasts = sorted(reading.cohort.study.contrasts, key=lambda contrast: fit.contrast_names.index(contrast.name))
     cohort = replace(reading.cohort, study=replace(reading.cohort.study, contrasts=tuple(contrasts)))
+    depth = np.asarray(adata.obsm.get(store.depth_key(key), np.zeros((adata.n_obs, 1))))[:, 0]
     library = libraries(cohort.counts, cohort.is_gene)
-    if counts_fingerprint(library, cohort.size, reading.position) != info.counts_fingerprint:
-        raise ValueError("The counts or genes have changed since the fit. Name the counts with `layer=`, or refit.")
-    totals = abs(group_totals(cohort.counts, np.where(cohort.unit >= 0, cohort.cell_type, -1), len(cohort.types)))
-    is_same = np.isclose(totals[:, columns[needed]], fit.gene_totals[:, needed]).all(0) | cohort.is_normalised
-    _check_same_genes(fit, needed[~is_same])
-    return Fitted(cohort, settings, fit, columns[fit.genes.gene])
+    if counts_fingerprint(library, cohort.size, depth, reading.position) != info.counts_fingerprint:
+        raise ValueError(
+            f"The counts or genes have changed since the fit, or obsm[{store.depth_key(key)!r}] has. Name the counts "
+            "with `layer=`, or refit."
+        )
+    return Fitted(cohort, settings, fit, depth, columns[fit.genes.gene])
 
 
 def _check_same_genes(fit: Fit, changed: Array) -> None:

@@ -6,12 +6,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from spide_scverse._arrays import Array, chunks, middle
+from spide_scverse._arrays import Array, chunks
 from spide_scverse._cells.block import Block
-from spide_scverse._cells.cell_model import CellDesign, Leak
+from spide_scverse._cells.cell_model import CellDesign
 from spide_scverse._cells.dispersion import Histogram
-from spide_scverse._cells.evidence import working_values
-from spide_scverse._cells.leakage import leak_rates
+from spide_scverse._cells.evidence import OwnShare, working_values
 from spide_scverse._cells.solver import solve, solve_bandwidths
 from spide_scverse._fit.context import Context, Genes, Shared
 from spide_scverse._fit.methods import estimator_for
@@ -24,54 +23,39 @@ def patient_evidence(context: Context, genes: Genes, shared: Shared) -> Iterator
     cells, settings, estimator = context.cells, context.settings, estimator_for(context, shared)
     intercepts = cells.unit if estimator.fits_each_unit else cells.stratum
     designs = [_design(context, bandwidth, intercepts) for bandwidth in range(len(cells.niches))]
-    leak = _leak(context, designs[0], genes.profile, shared.leak_rate) if shared.leak_rate.any() else None
+    own = OwnShare.of(genes.totals, genes.leaked_totals, context.device)
     blocks, solutions = [], []
     for part in chunks(genes.counts.shape[1], context.block_size):
         some, measured = genes[part], None
         counts = some.counts
         if estimator.fits_each_unit and not some.measured.all():
             counts, measured = counts * some.measured[cells.unit], context.tensor(some.measured)
-        block = Block.of(designs[0], counts, leak and replace(leak, profile=leak.profile[..., part]))
+        block = Block.of(designs[0], counts, some.leaked)
         blocks.append([replace(block, design=design, measured=measured) for design in designs])
         if not settings.is_linear:
             limits, hold = (settings.max_iter, settings.tol), not estimator.fits_each_unit
             solutions.append(solve_bandwidths(blocks[-1], Histogram.of(counts), *limits, cells.n_niches, hold))
     for bandwidth in range(len(designs)):
-        yield estimator.evidence(bandwidth, [one[bandwidth] for one in blocks], [one[bandwidth] for one in solutions])
+        yield estimator.evidence(
+            bandwidth, [one[bandwidth] for one in blocks], [one[bandwidth] for one in solutions], own
+        )
 
 
-def estimate_leak_rates(context: Context, genes: Genes) -> Array:
-    """Each unit's leakage rate, from the middle bandwidth."""
-    rate = np.zeros(len(context.cells.units), np.float32)
-    if genes.counts.shape[1] == 0:
-        return rate
-    design = _design(context, middle(context.cells.niches), context.cells.stratum)
-    parts = [genes[part] for part in chunks(genes.counts.shape[1], context.block_size)]
-    leak = _leak(context, design, genes.profile, rate)
-    blocks = [
-        Block.of(design, some.counts, replace(leak, profile=leak.rate.new_tensor(some.profile))) for some in parts
-    ]
-    return leak_rates(blocks, [Histogram.of(some.counts) for some in parts]).cpu().numpy()
-
-
-def working_responses(context: Context, gene: Genes, shared: Shared) -> tuple[Array, Array]:
-    """Each cell's weight and linearised log expression, less its intercept, for one gene at the first bandwidth."""
+def working_responses(context: Context, gene: Genes) -> tuple[Array, Array]:
+    """Each cell's weight and linearised log own expression, less its intercept, for one gene at the first bandwidth."""
     cells, settings = context.cells, context.settings
     if context.is_normalised:
         return np.ones(len(cells.rows)), gene.counts[:, 0]
     design = _design(context, 0, cells.stratum)
-    block = Block.of(design, gene.counts, _leak(context, design, gene.profile, shared.leak_rate))
+    block = Block.of(design, gene.counts, gene.leaked)
     fit = solve(block, Histogram.of(gene.counts), settings.max_iter, settings.tol).coefficients
     is_cell = design.slabs.item < len(cells.rows)
     working = working_values(block, fit)
-    weight, residual = (to_numpy(values)[is_cell, 0] for values in (working.weights, working.residuals))
-    return weight, cells.columns(0) @ to_numpy(fit.slopes[:, 0]) + residual / weight.clip(1e-12)
+    weight, residual, *leaked = (to_numpy(values)[is_cell, 0] for values in (working.weights, *working.residuals))
+    own = OwnShare.of(gene.totals, gene.leaked_totals, torch.device("cpu")).by_unit[0].numpy()[cells.unit]
+    own_residual = (residual - sum(leaked) + (1 - own) * weight) / own
+    return weight, cells.columns(0) @ to_numpy(fit.slopes[:, 0]) + own_residual / weight.clip(1e-12)
 
 
 def _design(context: Context, bandwidth: int, intercepts: Array) -> CellDesign:
     return CellDesign.of(context.cells.columns(bandwidth), intercepts, context.cells.unit, context.device)
-
-
-def _leak(context: Context, design: CellDesign, profile: Array, rate: Array) -> Leak:
-    on_device = (torch.as_tensor(np.ascontiguousarray(values), device=context.device) for values in (profile, rate))
-    return Leak(design.slabs.spread(context.cells.reach), *on_device)

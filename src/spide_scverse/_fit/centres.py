@@ -1,34 +1,39 @@
-"""Each pair's typical gene, and the trend that leakage leaves in markers."""
+"""Take off each pair's typical gene: whatever moves the depth moves every gene."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from spide_scverse._arrays import Array, members
-from spide_scverse._model.record import Fit, Status
+from spide_scverse._cells.evidence import MIN_OWN_SHARE
+from spide_scverse._model.record import Estimates, Fit, Status
 from spide_scverse._run.threads import largest_first
 from spide_scverse._stats.centring import typical
-from spide_scverse._stats.markers import marker_trend
 
 
 def centred(fit: Fit, n_jobs: int) -> Fit:
-    genes, trend = fit.genes, np.zeros(fit.index.n_samples.shape[1:3])
+    """The record's arrays are changed in place."""
+    genes = fit.genes
     variance = np.maximum(genes.model_variance, genes.variance)
-    for contrast, bandwidth in np.ndindex(trend.shape):
+    for contrast, bandwidth in np.ndindex(variance.shape[1:3]):
         variance[:, contrast, bandwidth][fit.status(contrast, bandwidth) != Status.TESTED] = np.nan
 
-    def centres(rows: Array) -> Array:
-        """Of the contrasts, then of their reference arms."""
-        estimate = np.hstack([genes.estimate[rows], genes.reference_slope[rows]])
-        return typical(estimate, np.hstack([variance[rows], variance[rows, 1:] / 2]), fit.centring)
+    def of_index_type(positions: Array) -> Array:
+        rows = slice(positions[0], positions[-1] + 1)
+        reference, background = genes.reference_slope[rows], genes.background[rows]
+        reference -= typical(reference[background], variance[rows, 1:][background] / 2, fit.centring)
+        return centre(genes.at(rows), variance[rows], background, genes.leaked_share[rows], fit.centring)
 
-    background = members(np.where(genes.background, genes.index, -1), len(fit.index_names))
-    centre, reference_centre = np.split(np.stack(largest_first(centres, background, n_jobs)), [len(trend)], 1)
-    for contrast, bandwidth in np.ndindex(trend.shape):
-        at = (slice(None), contrast, bandwidth)
-        estimate, loading = genes.estimate[at] - centre[at][genes.index], fit.marker_loading(bandwidth)
-        known = np.isfinite(variance[at]) & genes.background[:, None] & (loading > 0)
-        trend[contrast, bandwidth] = marker_trend(estimate[known], variance[at][known], loading[known])
-    # Either arm may leak more, but leakage only ever adds counts.
-    trend[0] = trend[0].clip(0)
-    return replace(fit, centre=centre, reference_centre=reference_centre, marker_trend=trend)
+    return replace(fit, centre=np.stack(largest_first(of_index_type, members(genes.index), n_jobs)))
+
+
+def centre(found: Estimates, variance: Array, background: Array, leaked_share: Array, fade: Array) -> Array:
+    """Centre the estimates of some genes in place, with and without their correction. Returns the former's centre."""
+    own = (1 - leaked_share).clip(MIN_OWN_SHARE).reshape(-1, *[1] * (variance.ndim - 1))
+    mode = uncorrected_mode = typical(found.estimate[background], variance[background], fade)
+    if leaked_share.any():
+        uncorrected = (found.estimate + found.correction) * own
+        uncorrected_mode = typical(uncorrected[background], (variance * own**2)[background], fade)
+    found.correction[:] += mode - uncorrected_mode / own
+    found.estimate[:] -= mode
+    return mode

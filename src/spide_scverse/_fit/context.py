@@ -1,13 +1,12 @@
 """What the work on a block of genes is given."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from spide_scverse._arrays import Array
+from spide_scverse._arrays import Array, each_field
 from spide_scverse._cells.index_cells import IndexCells
 from spide_scverse._model.settings import Settings
 from spide_scverse._model.study import Study
@@ -41,24 +40,20 @@ class Context:
 class Genes:
     """Some genes of an index type."""
 
-    counts: Array  # (index cells, genes)
     positions: Array  # (genes,), in the panel
-    profile: Array  # (units, types, genes)
     measured: Array  # (units, genes)
+    counts: Array  # (index cells, genes)
+    leaked: Array | None  # (index cells, genes): the part of the counts that other types are taken to give
+    totals: Array  # (units, genes)
+    leaked_totals: Array  # (units, genes)
 
-    def __getitem__(self, genes: Array | slice) -> "Genes":
-        positions = np.arange(self.counts.shape[1])[genes]
-        if len(positions) == self.counts.shape[1]:
-            return self
-        return Genes(
-            self.counts.take(positions, 1), self.positions[genes], self.profile[..., genes], self.measured[:, genes]
-        )
+    def __getitem__(self, genes: slice) -> Self:
+        return each_field(self, lambda values: None if values is None else values[..., genes])
 
 
 @dataclass(frozen=True)
 class Shared:
     """What the pilot sets for all the genes of an index type."""
 
-    leak_rate: Array  # (units,)
     variances: Array | None = None  # (bandwidths, 1 + niches): between units, of the intercept and of each slope
     pilot: Array | None = None  # until there are variances: the positions of the genes that are to set them

@@ -1,7 +1,7 @@
 """The fit, in the order of docs/method.md.
 
-A pilot of genes sets what all the genes of an index type share. After it, the work on a block of genes depends on its
-arguments alone, so it can run anywhere.
+The leakage is fitted first, by `with_leakage`. A pilot of genes then sets what the genes of an index type share.
+After it, the work on a block of genes depends on its arguments alone, so it can run anywhere.
 """
 
 from functools import partial
@@ -9,13 +9,14 @@ from functools import partial
 import numpy as np
 
 from spide_scverse._arrays import Array, each_field, join, middle
-from spide_scverse._fit.cell_fit import estimate_leak_rates, patient_evidence
+from spide_scverse._fit.cell_fit import patient_evidence
 from spide_scverse._fit.centres import centred
 from spide_scverse._fit.context import Context, Genes, Shared
 from spide_scverse._fit.gather import BlockResult, assemble
 from spide_scverse._fit.methods import estimator_for
 from spide_scverse._fit.methods.estimator import PatientEvidence
 from spide_scverse._fit.plan import IndexPlan
+from spide_scverse._fit.pseudobulk import Totals
 from spide_scverse._fit.stream import Request, Stream
 from spide_scverse._model.record import Fit, Slopes
 from spide_scverse._stats.across import to_numpy
@@ -25,11 +26,12 @@ from spide_scverse._stats.least_squares import mean_slopes
 def fit_cohort(stream: Stream) -> Fit:
     plan = stream.plan
     pilots = [_pilot(number, index, stream.contexts[number]) for number, index in enumerate(plan.index)]
-    work = {pilot.index: np.union1d(pilot.genes, index.fitted) for pilot, index in zip(pilots, plan.index, strict=True)}
-    with stream.progress("fit", work) as bar:
+    with stream.progress("fit", dict(enumerate(index.fitted for index in plan.index))) as bar:
         firsts = [first for (first,) in stream.map(pilots, bar)]
         others = [
-            Request(number, np.setdiff1d(index.fitted, first.genes), partial(estimate_genes, shared=first.shared))
+            Request(
+                number, np.setdiff1d(index.fitted, first.totals.genes), partial(estimate_genes, shared=first.shared)
+            )
             for number, (index, first) in enumerate(zip(plan.index, firsts, strict=True))
         ]
         results = [[first, *rest] for first, rest in zip(firsts, stream.map(others, bar), strict=True)]
@@ -56,8 +58,7 @@ def estimate_genes(context: Context, genes: Genes, shared: Shared) -> BlockResul
         variance = evidence.variance.cpu().numpy()
         variances.append(np.append(variance[0] if len(variance) > n_niches else 0, variance[-n_niches:]))
     by_bandwidth = join(slopes, lambda arrays, _: np.stack(arrays, min(arrays[0].ndim, 2)))
-    learned = Shared(shared.leak_rate, np.stack(variances))
-    return BlockResult(genes.positions, by_bandwidth, intercepts[middle(intercepts)], learned)
+    return BlockResult(Totals.of(genes), by_bandwidth, intercepts[middle(intercepts)], Shared(np.stack(variances)))
 
 
 def _reference_slopes(context: Context, evidence: PatientEvidence) -> Array:
@@ -75,10 +76,4 @@ def _pilot(number: int, index: IndexPlan, context: Context) -> Request[BlockResu
     """The pilot's block is filled up with other genes, since a wider block costs less per gene."""
     filling = np.setdiff1d(index.reported, index.pilot)[: max(context.block_size - len(index.pilot), 0)]
     first = np.union1d(index.pilot, filling)
-    read = np.union1d(first, index.leak_genes)
-    positions = read.searchsorted(index.leak_genes), read.searchsorted(first), first.searchsorted(index.pilot)
-    return Request(number, read, partial(_first_block, *positions), in_one_block=True)
-
-
-def _first_block(leak_genes: Array, fitted: Array, pilot: Array, context: Context, genes: Genes) -> BlockResult:
-    return estimate_genes(context, genes[fitted], Shared(estimate_leak_rates(context, genes[leak_genes]), pilot=pilot))
+    return Request(number, first, partial(estimate_genes, shared=Shared(pilot=first.searchsorted(index.pilot))), True)

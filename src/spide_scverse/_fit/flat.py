@@ -7,13 +7,11 @@ from typing import Self
 import numpy as np
 
 from spide_scverse._arrays import Array, each_field, join
-from spide_scverse._cells.index_cells import IndexCells
-from spide_scverse._fit.pseudobulk import Pseudobulk
-from spide_scverse._model.record import MAX_MODEL_VARIANCE, Responses
-from spide_scverse._model.study import Study
+from spide_scverse._fit.centres import centre
+from spide_scverse._fit.context import Context
+from spide_scverse._model.record import MAX_LEAKED_SHARE, MAX_MODEL_VARIANCE, Estimates, GeneFits
 from spide_scverse._stats.across import across_patients
-from spide_scverse._stats.centring import typical
-from spide_scverse._stats.least_squares import least_squares
+from spide_scverse._stats.least_squares import Weighted
 from spide_scverse._stats.regressions import condition_regression, unit_design
 
 
@@ -23,34 +21,31 @@ class IndexResponses:
 
     genes: Array
     n_cells: int
-    responses: Responses
+    responses: Estimates
     errors: Array  # (genes, contrasts - 1, the study's patients): each one's part in the error
 
     @classmethod
-    def of(cls, study: Study, cells: IndexCells, genes: Array, pseudobulk: Pseudobulk) -> Self:
-        units, shape = cells.units, (len(genes), len(study.contrasts))
-        found = [Responses(*np.empty((len(fields(Responses)), len(genes), 0)))]
-        errors = np.zeros((*shape, study.patient.max() + 1), np.float32)
+    def of(cls, context: Context, genes: Array, expression: Weighted) -> Self:
+        study, units = context.study, context.cells.units
+        found = [Estimates(*np.empty((len(fields(Estimates)), len(genes), 0)))]
+        errors = np.zeros((len(genes), len(study.contrasts), study.patient.max() + 1), np.float32)
         for number, contrast in enumerate(study.contrasts):
             design = unit_design(condition_regression(study, contrast, units, np.zeros((len(units), 1)))[0])
-            tested = across_patients(pseudobulk.weighted, design)
-            leaked = least_squares(pseudobulk.leaked, design).coefficients[:, -1:].numpy()
-            found.append(Responses(**vars(tested.estimates()), leaked=leaked))
+            tested = across_patients(expression, design)
+            found.append(tested.estimates())
             errors[:, number, np.unique(study.patient[units])] = tested.errors[:, 0]
-        return cls(genes, len(cells.rows), join(found, axis=1), errors)
+        return cls(genes, len(context.cells.rows), join(found, axis=1), errors)
 
-    def finished(self, background_genes: Array, fade: Array, min_df: int) -> Self:
+    def finished(self, genes: GeneFits, fade: Array, min_df: int) -> Self:
         """Centred, and NaN where there is no test."""
-        found, background = self.responses, np.isin(self.genes, background_genes)
+        found, has_own = self.responses, genes.leaked_share[:, None] <= MAX_LEAKED_SHARE
         is_tested = (found.df >= min_df) & (found.model_variance > 0) & (found.model_variance < MAX_MODEL_VARIANCE)
-        found = each_field(found, lambda values: np.where(is_tested, values, np.nan))
-        noise = np.maximum(found.model_variance, found.variance)[background]
-        estimate, leaked = (v - typical(v[background], noise, fade) for v in (found.estimate, found.leaked))
-        found = replace(found, estimate=estimate, leaked=leaked)
-        return replace(self, responses=each_field(found, lambda values: values.astype(np.float32)))
+        found = each_field(found, lambda values: np.where(is_tested & has_own, values, np.nan).astype(np.float32))
+        centre(found, np.maximum(found.model_variance, found.variance), genes.background, genes.leaked_share, fade)
+        return replace(self, responses=found)
 
 
-def overall_responses(types: Sequence[IndexResponses], n_genes: int) -> Responses:
+def overall_responses(types: Sequence[IndexResponses], n_genes: int) -> Estimates:
     """Each gene's mean response over the types that test it, weighted by their cells.
 
     A patient's errors are summed over the types before they are squared, since the types share the patient.
@@ -66,11 +61,12 @@ def overall_responses(types: Sequence[IndexResponses], n_genes: int) -> Response
 
     n_cells, found = total(map(np.ones_like, weights)), [one.responses for one in types]
     n_cells[n_cells == 0] = np.nan
-    overall = Responses(
+    overall = Estimates(
         estimate=total(one.estimate for one in found) / n_cells,
         model_variance=total(one.model_variance * w for one, w in zip(found, weights, strict=True)) / n_cells**2,
         variance=(total(one.errors for one in types) ** 2).sum(-1) / n_cells**2,
         df=total(one.df for one in found) / n_cells,
-        leaked=total(one.leaked for one in found) / n_cells,
+        correction=total(one.correction for one in found) / n_cells,
+        correction_variance=(total(one.correction_variance**0.5 for one in found) / n_cells) ** 2,
     )
     return each_field(overall, lambda values: values.astype(np.float32))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,7 @@ from spide_scverse._arrays import Array, each_field, join, membership
 from spide_scverse._cells.index_cells import IndexCells
 from spide_scverse._fit.context import Shared
 from spide_scverse._fit.flat import IndexResponses, overall_responses
-from spide_scverse._fit.pseudobulk import Pseudobulk
+from spide_scverse._fit.pseudobulk import Totals, pseudobulk
 from spide_scverse._fit.stream import Stream
 from spide_scverse._model.cohort import Cohort
 from spide_scverse._model.niche import names_of
@@ -23,7 +24,7 @@ from spide_scverse._stats.regressions import condition_regression
 
 @dataclass(frozen=True)
 class BlockResult:
-    genes: Array  # positions in the panel
+    totals: Totals
     slopes: Slopes
     intercepts: Estimates  # (genes, contrasts - 1, 1 or 0): the flat responses, where the method estimates its own
     shared: Shared
@@ -48,7 +49,7 @@ def assemble(stream: Stream, results: list[list[BlockResult]]) -> Fit:
         contrasts=_contrasts(cohort.study),
         arms=_arms(cohort.study),
         type_cells=plan.type_cells,
-        gene_totals=abs(plan.totals).sum(1),
+        gene_totals=plan.gene_totals,
         type_totals=plan.type_totals,
         measured=plan.measured,
         genes=join(gene_fits),
@@ -57,39 +58,36 @@ def assemble(stream: Stream, results: list[list[BlockResult]]) -> Fit:
         overall=overall_responses(flat, len(cohort.genes)),
         centring=plan.centring,
         centre=np.empty(0),
-        reference_centre=np.empty(0),
-        marker_trend=np.empty(0),
-        leakage=settings.leakage and not cohort.is_normalised,
+        leakage=plan.leakage,
     )
 
 
 @torch.inference_mode()
 def _index_type(stream: Stream, number: int, blocks: list[BlockResult]) -> tuple[GeneFits, IndexFits, IndexResponses]:
-    cohort, plan, index, shared = stream.cohort, stream.plan, stream.plan.index[number], blocks[0].shared
-    genes, order = index.fitted, np.argsort(np.concatenate([block.genes for block in blocks]))
+    plan, index, context = stream.plan, stream.plan.index[number], stream.contexts[number]
+    totals = join([block.totals for block in blocks])
+    genes, in_order = index.fitted, itemgetter(np.argsort(totals.genes))
+    totals = each_field(totals, in_order)
     gene_fits = GeneFits(
-        **vars(each_field(join([block.slopes for block in blocks]), lambda values: values[order])),
+        **vars(each_field(join([block.slopes for block in blocks]), in_order)),
         index=np.full(len(genes), number, np.int32),
         gene=genes.astype(np.int32),
         reported=np.isin(genes, index.reported),
         background=np.isin(genes, index.background),
         mean_count=index.mean_count[genes].astype(np.float32),
+        total=index.totals[genes],
         detected=index.detected[genes].astype(np.float32),
+        leaked_share=totals.leaked_share.astype(np.float32),
     )
-    index_fit, pseudobulk = (
-        _index_fit(cohort, index.cells, shared),
-        Pseudobulk.of(cohort, plan, index, shared.leak_rate, genes),
-    )
-    flat, intercepts = (
-        IndexResponses.of(cohort.study, index.cells, genes, pseudobulk),
-        join([b.intercepts for b in blocks]),
-    )
+    index_fit = _index_fit(stream.cohort, index.cells, blocks[0].shared, totals)
+    expression, variance = pseudobulk(context, totals, index.pilot)
+    flat, intercepts = IndexResponses.of(context, genes, expression), join([block.intercepts for block in blocks])
     if intercepts.estimate.shape[-1]:
-        own = each_field(intercepts, lambda values: values[order, :, 0].astype(float))
-        flat = replace(flat, responses=replace(flat.responses, **vars(own)))
+        found = each_field(intercepts, lambda values: in_order(values)[..., 0])
+        flat = replace(flat, responses=replace(found, correction=flat.responses.correction))
     else:
-        index_fit.variances[:, 0] = pseudobulk.variance
-    return gene_fits, index_fit, flat.finished(index.background, plan.centring, stream.settings.rules.min_df)
+        index_fit.variances[:, 0] = variance
+    return gene_fits, index_fit, flat.finished(gene_fits, plan.centring, stream.settings.rules.min_df)
 
 
 def _contrasts(study: Study) -> pd.DataFrame:
@@ -104,7 +102,7 @@ def _arms(study: Study) -> Array:
     return np.array([(nobody, nobody), *((c.reference, c.other) for c in study.contrasts)])
 
 
-def _index_fit(cohort: Cohort, cells: IndexCells, shared: Shared) -> IndexFits:
+def _index_fit(cohort: Cohort, cells: IndexCells, shared: Shared, totals: Totals) -> IndexFits:
     study, bandwidths = cohort.study, range(len(cells.niches))
     varies = np.stack([cells.niche_varies(bandwidth) for bandwidth in bandwidths], 1)
     reference, other = _arms(study).swapaxes(0, 1)
@@ -122,9 +120,7 @@ def _index_fit(cohort: Cohort, cells: IndexCells, shared: Shared) -> IndexFits:
     return IndexFits(
         cell_type=np.array(cells.cell_type),
         n_cells=in_study(np.bincount(cells.unit)),
-        leak_rate=in_study(shared.leak_rate),
-        mean_reach=cells.reach.mean(0),
-        reach_slopes=np.stack([cells.reach_slopes(bandwidth) for bandwidth in bandwidths]),
+        leaked_share=in_study(totals.leaked.sum(0) / totals.counts.sum(0).clip(1e-9)),
         niche_sd=sd,
         niche_range=np.stack([np.ptp(np.quantile(niches.columns, (0.1, 0.9), 0), 0) for niches in cells.niches]),
         niche_kurtosis=np.stack([np.square(niches.columns**2).mean(0, float) for niches in cells.niches]),

@@ -1,4 +1,4 @@
-"""Each unit's level of expression in an index type: pseudobulk counts at a common depth, less what leaked in."""
+"""Each unit's log expression in an index type: its own counts, summed, at a common depth."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -8,58 +8,72 @@ import numpy as np
 import torch
 from scipy.stats import poisson
 
-from spide_scverse._arrays import Array, group_means
-from spide_scverse._fit.plan import IndexPlan, Plan
-from spide_scverse._model.cohort import Cohort
+from spide_scverse._arrays import Array
+from spide_scverse._cells.evidence import MIN_OWN_SHARE
+from spide_scverse._fit.context import Context, Genes
 from spide_scverse._stats.components import slope_variance
 from spide_scverse._stats.least_squares import Weighted, weigh
-from spide_scverse._stats.markers import MIN_PLAUSIBLE_RATE
 from spide_scverse._stats.regressions import pooled_regression, unit_design
 
+# Half a count keeps the logarithm finite, with the least bias.
 PSEUDO_COUNT = 0.5
-MIN_OWN_SHARE = 0.5
+# Where more than this leaked in, undoing the dilution would mostly magnify the errors of the rates.
+MIN_OWN_SHARE_UNDILUTED = 0.5
 
 
 @dataclass(frozen=True)
-class Pseudobulk:
-    """Levels are evidence with one column."""
+class Totals:
+    """Some genes' counts, summed within units."""
 
-    weighted: Weighted
-    leaked: Weighted  # the levels that a plausible error in the leakage rate would give
-    variance: float  # between units
+    genes: Array  # (genes,): positions in the panel
+    measured: Array  # (genes, units)
+    counts: Array  # (genes, units)
+    leaked: Array  # (genes, units)
 
     @classmethod
-    def of(cls, cohort: Cohort, plan: Plan, index: IndexPlan, leak_rate: Array, genes: Array) -> Self:
-        cells = index.cells
-        totals = plan.totals[cells.cell_type, cells.units]
-        n_cells = plan.totalled_cells[cells.cell_type, cells.units, None]
-        measured = plan.measured[cells.units]
-        depth = index.unit_depth[:, None] * measured
-        if cohort.is_normalised:
-            level, precision, leaked = totals / n_cells, n_cells * measured, np.zeros_like(totals)
-        else:
-            reach = group_means(cells.unit, cells.reach) * n_cells
-            exposure = np.einsum("ut,utg->ug", reach, plan.profile[cells.units])
-            level, precision, leaked = _from_counts(totals * measured, depth, exposure * measured, leak_rate)
+    def of(cls, genes: Genes) -> Self:
+        return cls(genes.positions, genes.measured.T, genes.totals.T, genes.leaked_totals.T)
 
-        def evidence(values: Array, some: Array) -> tuple[torch.Tensor, torch.Tensor]:
-            information = torch.tensor(precision[:, some].T, dtype=torch.float64)[..., None]
-            return information[..., None], information * torch.tensor(values[:, some].T)[..., None]
-
-        design = unit_design(pooled_regression(cohort.study, cells.units))
-        variance = slope_variance(*evidence(level, index.pilot), design, torch.arange(len(index.pilot)))
-        return cls(weigh(*evidence(level, genes), variance), weigh(*evidence(leaked, genes), variance), variance.item())
+    @property
+    def leaked_share(self) -> Array:
+        return (self.leaked.sum(1) / self.counts.sum(1).clip(1e-9)).clip(0, 1)
 
 
-def _from_counts(totals: Array, depth: Array, exposure: Array, rate: Array) -> tuple[Array, Array, Array]:
-    """Log counts over what the gene's mean would give, so that units with few cells are not biased against others."""
-    leaked = rate[:, None] * exposure
-    own = depth * np.maximum((totals - leaked).sum(0), totals.sum(0) / 4 + 1e-3) / depth.sum(0).clip(1e-9)
-    own = own.clip(1e-30)
-    expected = own + leaked
-    level = np.log((totals + PSEUDO_COUNT) / (expected + PSEUDO_COUNT)) - np.interp(expected, *_bias_of_log())
-    plausible = np.maximum(rate, MIN_PLAUSIBLE_RATE)[:, None]
-    return level / np.maximum(own / expected, MIN_OWN_SHARE), own**2 / expected, np.log1p(plausible * exposure / own)
+def sum_counts(_: Context, genes: Genes) -> Totals:
+    """For a stream."""
+    return Totals.of(genes)
+
+
+def pseudobulk(context: Context, totals: Totals, pilot: Array) -> tuple[Weighted, float]:
+    """As evidence with one column; and its variance between units, which the `pilot` genes set."""
+    cells = context.cells
+    if context.is_normalised:
+        n_cells = np.bincount(cells.unit)
+        value, precision, correction = totals.counts / n_cells, n_cells * totals.measured, 0 * totals.counts
+    else:
+        counts, depth, leaked = (
+            values * totals.measured for values in (totals.counts, cells.unit_depth, totals.leaked)
+        )
+        value, precision = _log_expression(counts, depth, leaked)
+        own = (1 - totals.leaked_share).clip(MIN_OWN_SHARE)[:, None]
+        correction = _log_expression(counts, depth, 0 * leaked)[0] / own - value
+    information = torch.tensor(precision, dtype=torch.float64)[..., None, None]
+    weighted, weighted_correction = (information[..., 0] * torch.tensor(v)[..., None] for v in (value, correction))
+    design, chosen = (
+        unit_design(pooled_regression(context.study, cells.units)),
+        np.isin(totals.genes, pilot).nonzero()[0],
+    )
+    variance = slope_variance(information, weighted, design, torch.tensor(chosen))
+    return weigh(information, weighted, variance, weighted_correction), variance.item()
+
+
+def _log_expression(counts: Array, depth: Array, leaked: Array) -> tuple[Array, Array]:
+    """Log counts over what the gene's mean would give, which does not bias units with few cells; and its precision."""
+    own_total = np.maximum((counts - leaked).sum(1), counts.sum(1) / 4 + 1e-3)
+    own = (depth * (own_total / depth.sum(1).clip(1e-9))[:, None]).clip(1e-30)
+    expected = own + leaked.clip(0)
+    value = np.log((counts + PSEUDO_COUNT) / (expected + PSEUDO_COUNT)) - np.interp(expected, *_bias_of_log())
+    return value / np.maximum(own / expected, MIN_OWN_SHARE_UNDILUTED), own**2 / expected
 
 
 @cache

@@ -1,23 +1,34 @@
 """The one way to work on chosen genes of each index type, a block at a time."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Generic, TypeVar
 
+import numpy as np
+import pandas as pd
 import torch
 from tqdm import tqdm
 
 from spide_scverse._arrays import Array, chunks
 from spide_scverse._cells.index_cells import IndexCells
+from spide_scverse._cells.survey import sums_of_runs
 from spide_scverse._fit.context import Context, Genes
+from spide_scverse._fit.leakage import CountSource, Piece
 from spide_scverse._fit.plan import Plan
+from spide_scverse._messages import listed
 from spide_scverse._model.cohort import Cohort
 from spide_scverse._model.settings import Resources, Settings
 from spide_scverse._run.device import block_size, shrinking_blocks
 from spide_scverse._run.scheduler import Task, progress_bar, run_tasks
 
+CHANGED = "The counts or genes have changed since the fit: {} may have been renamed. Restore them, or refit."
+# Zarr reads a store that is not there as zeros.
+UNSEEN = (
+    "A Dask worker read other counts than this process did, so it does not see the same store. Open the store by an "
+    "absolute path on a file system that all the workers share, or load the counts into memory."
+)
 Result = TypeVar("Result")
 
 
@@ -45,21 +56,24 @@ class Stream:
         size = sum(len(self.plan.index[index].cells.rows) * len(some) for index, some in genes.items())
         return progress_bar(name, size, self.resources)
 
-    def map(self, requests: Sequence[Request[Result]], bar: tqdm | None = None) -> Iterator[list[Result]]:
-        """For each request in turn, the results of its blocks."""
-        tasks = [list(self._tasks(request)) for request in requests]
-        bar = tqdm(disable=True) if bar is None else bar
-        results = run_tasks(self.cohort.counts, list(chain(*tasks)), self.resources, bar)
-        for own in tasks:
-            yield list(islice(results, len(own)))
-        next(results, None)
+    def map(self, requests: Sequence[Request[Result]], bar: tqdm | None = None) -> list[list[Result]]:
+        """For each request, the results of its blocks."""
+        tasks, source = list(map(self._tasks, requests)), CountSource.of(self.cohort, self.plan, self.resources.n_jobs)
+        results = iter(
+            run_tasks(source, list(chain(*tasks)), self.resources, tqdm(disable=True) if bar is None else bar)
+        )
+        return [list(islice(results, len(own))) for own in tasks]
 
-    def _tasks(self, request: Request[Result]) -> Iterator[Task[Result]]:
-        index, context = self.plan.index[request.index], self.contexts[request.index]
+    def _tasks(self, request: Request[Result]) -> list[Task[Result]]:
+        index, context, tasks = self.plan.index[request.index], self.contexts[request.index], []
+        complaint = CHANGED if self.resources.client is None else UNSEEN
         for part in chunks(len(request.genes), len(request.genes) if request.in_one_block else context.block_size):
-            genes, units = request.genes[part], index.cells.units
-            about = genes, self.plan.profile[..., genes][units], self.plan.measured[:, genes][units]
-            yield Task(index.cells.rows, genes, partial(_work, request.work, about), context, index.totals[genes])
+            genes = request.genes[part]
+            measured = self.plan.measured[:, genes][index.cells.units]
+            expected = pd.Series(index.totals[genes], [self.cohort.genes[gene] for gene in genes])
+            work = partial(_work, request.work, genes, measured, expected, complaint)
+            tasks.append(Task(index.cells.rows, genes, work, context))
+        return tasks
 
     def _context(self, cells: IndexCells) -> Context:
         resources, device = self.resources, torch.device(self.resources.device)
@@ -73,7 +87,19 @@ class Stream:
 
 
 def _work(
-    work: Callable[[Context, Genes], Result], about: tuple[Array, ...], context: Context, counts: Array
+    work: Callable[[Context, Genes], Result],
+    positions: Array,
+    measured: Array,
+    expected: pd.Series,
+    complaint: str,
+    context: Context,
+    piece: Piece,
 ) -> Result:
-    genes, size = Genes(counts, *about), min(context.block_size, counts.shape[1])
+    counts, *leaked = piece.arrays()
+    totals, *leaked_totals = (sums_of_runs(values, context.cells.unit) for values in (counts, *leaked))
+    found = abs(counts).sum(0, float) if context.is_normalised else totals.sum(0)
+    if len(changed := expected.index[~np.isclose(found, expected, 1e-4)]):
+        raise ValueError(complaint.format(listed(changed)))
+    genes = Genes(positions, measured, counts, next(iter(leaked), None), totals, sum(leaked_totals, 0 * totals))
+    size = min(context.block_size, len(positions))
     return shrinking_blocks(lambda size: work(replace(context, block_size=size), genes), size, context.device)

@@ -1,6 +1,6 @@
 """The cohort as plain arrays."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 
 class Counts(Protocol):
-    """A picklable source of counts, cells by genes. The scheduler's `Source` describes the rest of it."""
+    """A picklable source of counts, cells by genes."""
 
     @property
     def shape(self) -> tuple[int, int]: ...
@@ -24,12 +24,14 @@ class Counts(Protocol):
     def dtype(self) -> np.dtype[Any]: ...
 
     @property
-    def is_lazy(self) -> bool: ...
+    def is_lazy(self) -> bool:
+        """Whether a copy of the source carries no counts, only the way to them."""
 
     def map(self, function: Callable[[slice, slice, sparse.csr_array], Result]) -> Iterator[Result]:
         """Apply a function to the cells, genes and counts of pieces that cover the matrix once."""
 
-    def read(self, selections: Sequence[tuple[Array, Array]]) -> list[Array]: ...
+    def read(self, cells: Array, genes: Array) -> Array:
+        """The dense counts of some cells and ascending genes, in one pass."""
 
 
 @dataclass(frozen=True)

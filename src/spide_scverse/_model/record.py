@@ -3,7 +3,7 @@
 Slopes are per within-section SD of the niche. Contrast 0 is the pooled test.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import IntEnum
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,10 +14,11 @@ import pandas as pd
 from spide_scverse._arrays import Array, membership
 from spide_scverse._model.method_rules import METHODS, Method
 from spide_scverse._model.niche import Niche, counted_types, names_of
-from spide_scverse._stats.markers import exposure
 
 # An error of 10 on the log scale says nothing.
 MAX_MODEL_VARIANCE = 100
+# Rates are not known well enough to tell so few own counts from none.
+MAX_LEAKED_SHARE = 0.75
 
 
 class Status(IntEnum):
@@ -25,11 +26,12 @@ class Status(IntEnum):
 
     TESTED = 0
     OWN_NICHE = 1
-    NOT_CONVERGED = 2
-    CONSTANT_NICHE = 3
-    EMPTY_ARM = 4
-    NOT_ESTIMABLE = 5
-    FEW_DF = 6
+    MOSTLY_LEAKED = 2
+    NOT_CONVERGED = 3
+    CONSTANT_NICHE = 4
+    EMPTY_ARM = 5
+    NOT_ESTIMABLE = 6
+    FEW_DF = 7
 
 
 class Triplet(NamedTuple):
@@ -49,14 +51,27 @@ class Estimates:
     model_variance: Array
     variance: Array  # the method's own, before any moderation
     df: Array
+    correction: Array  # what leaked counts would add to the estimate, which is for the cells' own
+    correction_variance: Array
 
     def at(self, *where: Any) -> "Estimates":
-        return Estimates(self.estimate[where], self.model_variance[where], self.variance[where], self.df[where])
+        return Estimates(**{field.name: getattr(self, field.name)[where] for field in fields(Estimates)})
+
+
+@dataclass(frozen=True)
+class Leakage:
+    """A cell receives its neighbours' counts at their types' rates, times the factors of its own type and unit."""
+
+    by_source: Array  # (2, types): to touching cells, and further
+    by_type: Array  # (types,)
+    by_unit: Array  # (units,)
+    from_each: Array  # (types, types): the mean cell of each type gets so many cells' worth of each other type
+    is_fitted: bool = True
 
 
 @dataclass(frozen=True)
 class Slopes(Estimates):
-    """What the counts say of some genes. The estimates are (rows, contrasts, bandwidths, niches), and not centred."""
+    """What the counts say of some genes. The estimates are (rows, contrasts, bandwidths, niches)."""
 
     reference_slope: Array  # (rows, contrasts - 1, bandwidths, niches)
     converged: Array  # (rows, bandwidths)
@@ -74,7 +89,9 @@ class GeneFits(Slopes):
     reported: Array  # (rows,): asked for, and not only fitted to stand for the panel
     background: Array  # (rows,): stands for the panel at large
     mean_count: Array  # (rows,)
+    total: Array  # (rows,): the sum of the absolute values
     detected: Array  # (rows,): the share of index cells with a count
+    leaked_share: Array  # (rows,): of the counts
 
 
 @dataclass(frozen=True)
@@ -83,9 +100,7 @@ class IndexFits:
 
     cell_type: Array  # (index,)
     n_cells: Array  # (index, units): the cells fitted
-    leak_rate: Array  # (index, units)
-    mean_reach: Array  # (index, types)
-    reach_slopes: Array  # (index, bandwidths, types, niches): how the transcripts within reach follow each niche
+    leaked_share: Array  # (index, units): of the fitted genes' counts
     niche_sd: Array  # (index, bandwidths, niches): 0 for a niche that does not vary
     niche_range: Array  # (index, bandwidths, niches): from the 10th to the 90th percentile, in SD
     niche_kurtosis: Array  # (index, bandwidths, niches)
@@ -94,13 +109,6 @@ class IndexFits:
     n_samples: Array  # (index, contrasts, bandwidths, niches): patients in whom the niche varies
     n_reference: Array  # (index, contrasts, bandwidths, niches)
     n_other: Array  # (index, contrasts, bandwidths, niches)
-
-
-@dataclass(frozen=True)
-class Responses(Estimates):
-    """Centred flat responses to the condition, all (rows, contrasts - 1)."""
-
-    leaked: Array  # the estimate that leakage alone could give
 
 
 @dataclass(frozen=True)
@@ -121,13 +129,11 @@ class Fit:
     measured: Array  # (units, genes): whether all of a unit's sections have the gene on their panel
     genes: GeneFits
     index: IndexFits
-    celltype: Responses  # a row per row of `genes`
-    overall: Responses  # a row per gene
+    celltype: Estimates  # (rows, contrasts - 1): the flat responses
+    overall: Estimates  # (genes, contrasts - 1)
     centring: Array  # the numbers of genes between which centring fades in
-    centre: Array  # (index, contrasts, bandwidths, niches): the typical gene's estimate
-    reference_centre: Array  # (index, contrasts - 1, bandwidths, niches)
-    marker_trend: Array  # (contrasts, bandwidths): the slope per log1p niche that leakage leaves in a pure marker
-    leakage: bool  # whether that trend is removed
+    centre: Array  # (index, contrasts, bandwidths, niches): the typical gene's estimate, which has been taken off
+    leakage: Leakage
 
     @property
     def rules(self) -> Method:
@@ -163,18 +169,6 @@ class Fit:
         """How many patients each row of a mask (rows, units) holds."""
         return (membership(self.units["sample"].cat.codes.to_numpy()) @ units.T > 0).sum(0)
 
-    @cached_property
-    def marker_ratio(self) -> Array:
-        """The gene's share of counts in the niche type over that in the index type (rows, niches)."""
-        merged = counted_types(self.niches, self.type_names).T
-        in_niche = (merged @ self.gene_totals)[:, self.genes.gene] / (merged @ self.type_totals).clip(1e-9)[:, None]
-        return (in_niche / self.gene_shares[self.index.cell_type[self.genes.index], self.genes.gene]).T
-
-    @property
-    def gene_shares(self) -> Array:
-        """Each gene's share of each type's counts (types, genes)."""
-        return self.gene_totals / self.type_totals.clip(1e-9)[:, None]
-
     def asked(self, chosen: list[str] | None) -> Array:
         """A mask of the genes that `genes=` named, or of all."""
         return self.is_gene if chosen is None else np.isin(np.array(self.gene_names, object), chosen)
@@ -186,17 +180,10 @@ class Fit:
         n_patients[partial] = self.patients(fitted[genes.index[partial]] & self.measured.T[genes.gene[partial]])
         return n_patients.astype(np.int32)
 
-    def marker_loading(self, bandwidth: int) -> Array:
-        """The slopes (rows, niches) that a marker trend of 1 gives."""
-        return exposure(self.marker_ratio) * self.index.niche_sd[self.genes.index, bandwidth]
-
-    def leftover(self, contrast: int, bandwidth: int) -> Array:
-        """The marker trend that is removed from each triplet (rows, niches)."""
-        return self.leakage * self.marker_trend[contrast, bandwidth] * self.marker_loading(bandwidth)
-
-    def typical(self, contrast: int, bandwidth: int) -> Array:
-        """The estimate of a gene that does not respond (rows, niches)."""
-        return self.centre[self.genes.index, contrast, bandwidth] + self.leftover(contrast, bandwidth)
+    @property
+    def is_mostly_leaked(self) -> Array:
+        """Whether each row has too few counts of its own to be tested."""
+        return self.genes.leaked_share > MAX_LEAKED_SHARE
 
     def status(self, contrast: int, bandwidth: int) -> Array:
         """The `Status` of each triplet (rows, niches)."""
@@ -205,6 +192,7 @@ class Fit:
         variance = genes.model_variance[at]
         reasons = {
             Status.OWN_NICHE: self.own_niches[genes.index],
+            Status.MOSTLY_LEAKED: self.is_mostly_leaked[:, None],
             Status.NOT_CONVERGED: ~genes.converged[:, bandwidth, None],
             Status.CONSTANT_NICHE: index.niche_sd[genes.index, bandwidth] == 0,
             Status.EMPTY_ARM: (smaller_arm[genes.index] < 2) & self.contrasts["has_arms"].iloc[contrast],

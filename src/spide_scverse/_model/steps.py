@@ -42,6 +42,7 @@ class FitInfo:
     notes: list[Note]
     labels_fingerprint: str
     counts_fingerprint: str
+    is_outdated: bool = False  # made with a model of leakage that this release no longer has
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Fitted:
     cohort: Cohort
     settings: Settings
     fit: Fit
+    depth: Array  # (cells,)
     columns: Array  # (rows,): where the gene of each of the fit's rows is now
 
 

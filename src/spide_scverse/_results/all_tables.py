@@ -32,7 +32,5 @@ def all_results(fit: Fit, options: Options) -> Results:
 
 def at_bandwidths(fit: Fit, results: Results, name: str, bandwidths: list[int]) -> dict[str, pd.DataFrame]:
     """The tables of one test for some of the bandwidths, from the p-values that were stored."""
-    if len(bandwidths) == len(fit.sigmas):
-        return results.tables[name]
     tests = run_tests(fit, results.options, bandwidths=bandwidths, known=results.pvalues)
     return tier_tables(fit, of_test(fit, tests, name))

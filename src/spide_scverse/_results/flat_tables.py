@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from spide_scverse._arrays import each_field, labelled
-from spide_scverse._model.record import Fit, Responses
+from spide_scverse._model.record import Estimates, Fit
 from spide_scverse._model.settings import Options
 from spide_scverse._results.columns import ALPHA, by_pvalue, contrast_labels, inference_columns
-from spide_scverse._results.leak_flags import SUSPECT_SHARE
+from spide_scverse._results.leak_doubt import leak_columns
 from spide_scverse._results.one_bandwidth import tested_index_types
-from spide_scverse._results.posterior import learn_posterior
+from spide_scverse._results.posterior import Posterior
 from spide_scverse._stats.fdr import benjamini_hochberg
 
 # Pseudobulks are means over many cells, so their own tails add nothing.
@@ -21,7 +21,7 @@ TAIL_DF = 1e6
 
 def celltype_table(fit: Fit, options: Options) -> pd.DataFrame:
     genes, tested = fit.genes, tested_index_types(fit, options)[fit.genes.index]
-    names = ["gene", "index", "reported", "background", "mean_count", "detected"]
+    names = ["gene", "index", "reported", "background", "mean_count", "detected", "leaked_share"]
     rows = pd.DataFrame({name: getattr(genes, name) for name in names})[tested]
     rows["n_samples"] = fit.measured_patients(np.ones(len(fit.units), bool))[tested].astype(int)
     table = _table(fit, fit.celltype, rows, ["n_samples", "detected", "mean_count", "index"])
@@ -30,13 +30,16 @@ def celltype_table(fit: Fit, options: Options) -> pd.DataFrame:
 
 
 def overall_table(fit: Fit) -> pd.DataFrame:
-    genes = pd.DataFrame({name: getattr(fit.genes, name) for name in ("gene", "reported", "background", "mean_count")})
+    names = ["gene", "reported", "background", "mean_count", "leaked_share"]
+    genes = pd.DataFrame({name: getattr(fit.genes, name) for name in names})[~fit.is_mostly_leaked]
     grouped = genes.groupby("gene")
-    rows = grouped[["reported", "background"]].any().assign(mean_count=grouped["mean_count"].mean(), index=0)
+    rows = (
+        grouped[["reported", "background"]].any().join(grouped[["mean_count", "leaked_share"]].mean()).assign(index=0)
+    )
     return _table(fit, fit.overall, rows.assign(gene=rows.index, n_types=grouped.size()), ["n_types"])
 
 
-def _table(fit: Fit, responses: Responses, rows: pd.DataFrame, shown: list[str]) -> pd.DataFrame:
+def _table(fit: Fit, responses: Estimates, rows: pd.DataFrame, shown: list[str]) -> pd.DataFrame:
     """`rows` is indexed by position in `responses`."""
     tables = []
     for contrast in range(1, len(fit.contrasts)):
@@ -52,14 +55,14 @@ def _table(fit: Fit, responses: Responses, rows: pd.DataFrame, shown: list[str])
     return by_pvalue(tables)
 
 
-def _tested(fit: Fit, found: Responses, rows: pd.DataFrame, scale: float) -> dict[str, Any]:
+def _tested(fit: Fit, found: Estimates, rows: pd.DataFrame, scale: float) -> dict[str, Any]:
     index = rows["index"].to_numpy(int)
     about = {name: rows[name].to_numpy() for name in ("gene", "mean_count", "background")}
     constant = {"niche_type": 0 * index, "tile_variance": 0.0 * index, "tail_df": np.full(len(index), TAIL_DF)}
-    posterior = learn_posterior(fit, found, about | constant | {"index_type": index})
-    pvalue, (error, half_width) = posterior.pvalue(found.estimate), posterior.errors(np.full(len(index), ALPHA))
+    posterior = Posterior.learn(fit, found, about | constant | {"index_type": index})
+    pvalue, (error, half_width) = posterior.pvalue(), posterior.errors(slice(None), np.full(len(index), ALPHA))
     estimate, qvalue = found.estimate / scale, benjamini_hochberg(np.where(rows["reported"], pvalue, np.nan))
     columns = inference_columns(
         estimate, error / scale, half_width / scale, found.df, pvalue, qvalue, log2fc=estimate / np.log(2)
     )
-    return columns | {"leak_suspect": np.abs(found.leaked) > SUSPECT_SHARE * np.abs(found.estimate)}
+    return columns | leak_columns(fit, found, rows["leaked_share"].to_numpy(), scale)

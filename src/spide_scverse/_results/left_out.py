@@ -11,6 +11,7 @@ from spide_scverse._model.record import Fit, Status
 from spide_scverse._model.steps import FitInfo
 
 COLUMNS = ["kind", "name", "index_type", "niche_type", "contrast", "n_cells", "reason"]
+MOSTLY_LEAKED = "almost no counts of its own: they leaked in from other types"
 REASONS = {
     Status.CONSTANT_NICHE: "the niche does not vary",
     Status.EMPTY_ARM: "an arm has fewer than two patients with both types",
@@ -38,7 +39,8 @@ def untested(fit: Fit, asked: Array) -> Iterator[pd.DataFrame]:
         rows = (fit.genes.index == number) & fit.genes.reported
         reasons = {
             "detected in too few cells": np.setdiff1d(np.flatnonzero(asked), fit.genes.gene[rows]),
-            "the fit did not converge": fit.genes.gene[rows & ~fit.genes.converged.any(1)],
+            MOSTLY_LEAKED: fit.genes.gene[rows & fit.is_mostly_leaked],
+            "the fit did not converge": fit.genes.gene[rows & ~fit.is_mostly_leaked & ~fit.genes.converged.any(1)],
         }
         for reason, genes in reasons.items():
             yield pd.DataFrame({"name": names[genes]}).assign(kind="gene", index_type=index_type, reason=reason)
@@ -56,7 +58,7 @@ def all_left_out(fit: Fit, info: FitInfo, min_samples: int) -> pd.DataFrame:
 
 
 def _untested_responses(fit: Fit) -> pd.DataFrame:
-    row, contrast = np.nonzero(np.isnan(fit.celltype.estimate) & fit.genes.reported[:, None])
+    row, contrast = np.nonzero(np.isnan(fit.celltype.estimate) & (fit.genes.reported & ~fit.is_mostly_leaked)[:, None])
     responses = _named(fit, row).assign(contrast=fit.contrasts["contrast"].to_numpy(object)[1 + contrast])
     return responses.assign(kind="flat response", reason="too few patients carry the estimate")
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from spide_scverse._arrays import Array
 from spide_scverse._model.record import Fit, Status
-from spide_scverse._results.left_out import REASONS
+from spide_scverse._results.left_out import MOSTLY_LEAKED, REASONS
 
 MIN_SHARE_TESTED = 0.5
 ADVICE = "A missing row is not evidence of no effect; `get.excluded` lists them all."
@@ -14,7 +14,8 @@ ADVICE = "A missing row is not evidence of no effect; `get.excluded` lists them 
 
 def lost_triplets(fit: Fit, min_samples: int) -> Iterator[str]:
     reasons = {int(status): reason for status, reason in REASONS.items()} | {
-        Status.NOT_CONVERGED: "the fit did not converge"
+        Status.NOT_CONVERGED: "the fit did not converge",
+        Status.MOSTLY_LEAKED: MOSTLY_LEAKED,
     }
     enough = _enough_patients(fit, min_samples)[:, None]
     for contrast, name in enumerate(fit.contrasts["contrast"]):
@@ -33,7 +34,7 @@ def lost_triplets(fit: Fit, min_samples: int) -> Iterator[str]:
 
 
 def lost_responses(fit: Fit, min_samples: int) -> Iterator[str]:
-    asked = fit.genes.reported & _enough_patients(fit, min_samples)
+    asked = fit.genes.reported & ~fit.is_mostly_leaked & _enough_patients(fit, min_samples)
     for contrast, tested in enumerate(np.isfinite(fit.celltype.estimate[asked]).T, 1):
         if tested.sum() < MIN_SHARE_TESTED * len(tested):
             yield (

@@ -7,10 +7,9 @@ import numpy as np
 from spide_scverse._arrays import Array
 from spide_scverse._model.record import Fit, Status
 from spide_scverse._model.settings import Options
-from spide_scverse._results.posterior import learn_posterior
+from spide_scverse._results.leak_doubt import unseen_leakage
+from spide_scverse._results.posterior import Posterior
 from spide_scverse._stats.combining import inflation
-from spide_scverse._stats.markers import SCATTER
-from spide_scverse._stats.moderation import VariancePosterior
 
 # Heavier tails than these would only come from a handful of cells, whose patients the sandwich already doubts.
 MIN_TAIL_DF = 10
@@ -25,20 +24,20 @@ class BandwidthTest:
     contrast: int
     bandwidth: int
     known_pvalue: Array | None = None  # from an earlier test with the same options
-    _posterior: VariancePosterior | None = None
+    _posterior: Posterior | None = None
 
     def __post_init__(self) -> None:
         fit, at = self.fit, (self.contrast, self.bandwidth)
-        self.estimate = fit.genes.estimate[:, *at] - fit.typical(*at)
+        self.estimate = fit.genes.estimate[:, *at].astype(float)
         self.tested = (fit.status(*at) == Status.TESTED) & tested_index_types(fit, self.options)[fit.genes.index, None]
         if self.known_pvalue is None:
             self.panel_pvalue = np.full(self.tested.shape, np.nan)
-            self.panel_pvalue[self.tested] = self.posterior().pvalue(self.estimate[self.tested])
+            self.panel_pvalue[self.tested] = self.posterior().pvalue()
         else:
             self.panel_pvalue = self.known_pvalue
         self.pvalue = np.where(fit.genes.reported[:, None] & fit.niche_reported, self.panel_pvalue, np.nan)
 
-    def posterior(self) -> VariancePosterior:
+    def posterior(self) -> Posterior:
         """For the tested triplets, row by row."""
         if self._posterior is None:
             fit, genes, (row, niche) = self.fit, self.fit.genes, np.nonzero(self.tested)
@@ -51,13 +50,13 @@ class BandwidthTest:
                 "tail_df": _tail_df(fit, row, self.bandwidth, niche),
                 "background": genes.background[row],
             }
-            unseen = (SCATTER * fit.leftover(self.contrast, self.bandwidth)[self.tested]) ** 2
-            self._posterior = learn_posterior(fit, genes.at(row, self.contrast, self.bandwidth, niche), about, unseen)
+            found, unseen = genes.at(row, self.contrast, self.bandwidth, niche), unseen_leakage(fit, self.contrast)
+            self._posterior = Posterior.learn(fit, found, about, unseen[row] ** 2)
         return self._posterior
 
     def errors(self, row: Array, niche: Array, alpha: Array) -> tuple[Array, Array]:
         """The standard errors of some tested triplets, and the half-widths of their intervals."""
-        return self.posterior()[np.cumsum(self.tested).reshape(self.tested.shape)[row, niche] - 1].errors(alpha)
+        return self.posterior().errors(np.cumsum(self.tested).reshape(self.tested.shape)[row, niche] - 1, alpha)
 
     def inflation(self, rows: Array) -> float:
         pvalues = self.pvalue[rows]

@@ -83,11 +83,11 @@ def _about_the_fit(fit: Fit, info: FitInfo) -> Iterator[str]:
     )
     arm = fit.units["condition"] if fit.contrasts["has_arms"].any() else ["all"] * len(fit.units)
     totals = pd.DataFrame(
-        {"leaked": (fit.index.leak_rate * fit.index.n_cells).sum(0), "cells": fit.index.n_cells.sum(0)}
+        {"leaked": (fit.index.leaked_share * fit.index.n_cells).sum(0), "cells": fit.index.n_cells.sum(0)}
     )
     by_arm = totals.groupby(np.asarray(arm)).sum()
     rates = ", ".join(f"{rate:.3f} in {level}" for level, rate in (by_arm["leaked"] / by_arm["cells"]).items())
-    yield f"Leakage rate: {rates}." if settings.leakage and not settings.is_linear else "Leakage is not modelled."
+    yield (f"Share of counts leaked: {rates}." if fit.leakage.is_fitted else "Leakage is not modelled.")
     if fit.rules.caution:
         yield fit.rules.caution
     everywhere = [left for left in info.exclusions if left.index_type is None or left.kind == "index type"]

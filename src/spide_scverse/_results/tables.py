@@ -8,7 +8,7 @@ import pandas as pd
 from spide_scverse._arrays import labelled
 from spide_scverse._model.record import Fit
 from spide_scverse._results.columns import ALPHA, by_pvalue, contrast_labels, inference_columns
-from spide_scverse._results.leak_flags import leak_columns
+from spide_scverse._results.leak_doubt import leak_columns, source_columns
 from spide_scverse._results.one_bandwidth import BandwidthTest
 from spide_scverse._results.testing import ContrastTest
 
@@ -41,13 +41,12 @@ def _triplets(fit: Fit, test: ContrastTest) -> pd.DataFrame:
     pvalues, index = np.stack([one.pvalue[row, niche] for one in test.bandwidths], -1), genes.index[row]
     best = np.nan_to_num(pvalues, nan=2).argmin(-1)
     bandwidth = np.array([one.bandwidth for one in test.bandwidths])[best]
-    centred, error, half_width, leftover = np.empty((4, len(row)))
+    centred, error, half_width = np.empty((3, len(row)))
     for number, one in enumerate(test.bandwidths):
         chosen = best == number
         triplets = row[chosen], niche[chosen]
         centred[chosen] = one.estimate[triplets]
         error[chosen], half_width[chosen] = one.errors(*triplets, ALPHA / np.isfinite(pvalues[chosen]).sum(-1))
-        leftover[chosen] = fit.leftover(0, one.bandwidth)[triplets]
     agrees = np.stack([one.estimate[row, niche] * centred > 0 for one in test.bandwidths], -1)
 
     pair = index, contrast, bandwidth, niche
@@ -78,8 +77,7 @@ def _triplets(fit: Fit, test: ContrastTest) -> pd.DataFrame:
         "mean_count": genes.mean_count[row],
     }
     if contrast:
-        arm = contrast - 1, bandwidth, niche
-        reference = (genes.reference_slope[row, *arm] - fit.reference_centre[index, *arm] - leftover) / sd
+        reference = genes.reference_slope[row, contrast - 1, bandwidth, niche] / sd
         columns |= {
             "slope_reference": reference,
             "slope_other": reference + per_sd / sd,
@@ -87,7 +85,8 @@ def _triplets(fit: Fit, test: ContrastTest) -> pd.DataFrame:
             "n_other": np.minimum(fit.index.n_other[pair], fit.measured_patients(other_arm)[row]),
             "niche_shift": fit.index.niche_shift[pair],
         }
-    return pd.DataFrame(columns | leak_columns(fit, contrast, row, bandwidth, niche, centred), copy=False)
+    columns |= leak_columns(fit, genes.at(row, contrast, bandwidth, niche), genes.leaked_share[row], scale * sd)
+    return pd.DataFrame(columns | source_columns(fit, row, niche), copy=False)
 
 
 def _rolled_up(fit: Fit, test: ContrastTest, triplets: pd.DataFrame) -> Iterator[pd.DataFrame]:

@@ -62,9 +62,9 @@ def _contrast_test(
     fit: Fit, options: Options, combined: list[tuple[Array, Array]], contrast: int, tests: list[BandwidthTest]
 ) -> ContrastTest:
     (pvalue, own), others = combined[contrast], combined[:1] if contrast else combined[1:]
-    weight, tested, name = np.ones_like(pvalue), np.isfinite(own), fit.contrasts["test"].iloc[contrast]
+    weight, tested = np.ones_like(pvalue), np.isfinite(own)
     if options.weighted and options.procedure == "bh" and others:
-        weight[tested] = np.mean([fdr_weights(name, own[tested], z[tested]) for _, z in others], 0)
+        weight[tested] = np.mean([fdr_weights(own[tested], z[tested]) for _, z in others], 0)
     return ContrastTest(contrast, tests, weight, *_families(fit, tests, pvalue, weight, options))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from operator import methodcaller
 from typing import Any, Generic, Protocol, TypeVar
 from uuid import uuid4
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from spide_scverse._arrays import Array, members
+from spide_scverse._arrays import Array
 from spide_scverse._model.settings import Resources
 from spide_scverse._run.device import CUDA_THREADS, full_precision
 from spide_scverse._run.threads import torch_threads
@@ -25,14 +26,14 @@ class Source(Protocol):
     """Where the tasks' counts come from."""
 
     @property
-    def dtype(self) -> np.dtype[Any]: ...
+    def bytes_per_gene(self) -> int: ...
 
     @property
     def is_lazy(self) -> bool:
         """Whether a copy of the source carries no counts, only the way to them."""
 
-    def read(self, selections: Sequence[tuple[Array, Array]]) -> list[Array]:
-        """The dense counts of each (cells, genes), in one pass. Genes ascend through selections of the same cells."""
+    def read(self, selections: Sequence[tuple[Array, Array]]) -> list[Any]:
+        """The counts of each (cells, genes), in one pass."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,8 @@ class Task(Generic[Result]):
 
     cells: Array
     genes: Array
-    work: Callable[[Any, Array], Result]
+    work: Callable[[Any, Any], Result]
     context: Any  # what many tasks share, and a cluster is sent once
-    totals: Array | None = None  # (genes,): what the absolute counts must add up to when a worker reads them
 
     @property
     def size(self) -> int:
@@ -54,16 +54,29 @@ def progress_bar(name: str, size: int, resources: Resources) -> tqdm:
     return tqdm(desc=name, total=size, disable=not resources.progress, bar_format=BAR_FORMAT, leave=False)
 
 
-def run_tasks(source: Source, tasks: list[Task[Result]], resources: Resources, bar: tqdm) -> Iterator[Result]:
+def run_tasks(source: Source, tasks: list[Task[Result]], resources: Resources, bar: tqdm) -> list[Result]:
     """The tasks' results, in order."""
-    n_bytes = np.cumsum([task.size for task in tasks], dtype=int) * source.dtype.itemsize
-    batches = [[tasks[i] for i in numbers] for numbers in members(n_bytes // BYTES_PER_READ) if len(numbers)]
-    rounds = (_on_threads if resources.client is None else _on_cluster)(source, batches, resources)
-    for started in rounds:
+    order = sorted(range(len(tasks)), key=lambda i: tasks[i].genes[0])
+    batches = _batches([tasks[i] for i in order], BYTES_PER_READ // source.bytes_per_gene)
+    results = []
+    for started in (_on_threads if resources.client is None else _on_cluster)(source, batches, resources):
         for task, future in started:
             future.add_done_callback(lambda _, size=task.size: bar.update(size))
-        while started:
-            yield started.pop(0)[1].result()
+        results += [future.result() for _, future in started]
+    return [results[i] for i in np.argsort(order)]
+
+
+def _batches(tasks: list[Task[Any]], n_genes: int) -> list[list[Task[Any]]]:
+    """Runs of tasks with so many genes between them, or with at most half as many again as the first has."""
+    batches: list[list[Task[Any]]] = []
+    genes = np.empty(0, int)
+    for task in tasks:
+        genes = np.union1d(genes, task.genes)
+        if not batches or len(genes) > max(n_genes, 1.5 * len(batches[-1][0].genes)):
+            batches.append([])
+            genes = task.genes
+        batches[-1].append(task)
+    return batches
 
 
 def _on_threads(
@@ -93,10 +106,7 @@ def _on_cluster(
 
     contexts, lazy = {id(task.context): held(task.context) for task in chain(*batches)}, held(source)
     if source.is_lazy:
-        reads = (
-            delayed(_read, nout=len(batch))(lazy, held(_selections(batch)), held([task.totals for task in batch]))
-            for batch in batches
-        )
+        reads = (delayed(methodcaller("read", _selections(batch)), nout=len(batch))(lazy) for batch in batches)
         yield start(list(chain(*batches)), chain(*reads))
     else:
         # Counts that are read here go a batch at a time, so that they are never all in memory.
@@ -107,18 +117,6 @@ def _selections(batch: list[Task[Any]]) -> list[tuple[Array, Array]]:
     return [(task.cells, task.genes) for task in batch]
 
 
-def _read(source: Source, selections: list[tuple[Array, Array]], totals: list[Array | None]) -> list[Array]:
-    """On a worker. Zarr reads a store that is not there as zeros."""
-    blocks = source.read(selections)
-    for block, expected in zip(blocks, totals, strict=True):
-        if expected is not None and not np.allclose(abs(block).sum(0, float), expected, 1e-5):
-            raise ValueError(
-                "A Dask worker read other counts than this process did, so it does not see the same store. Open the "
-                "store by an absolute path on a file system that all the workers share, or load the counts into memory."
-            )
-    return blocks
-
-
-def _work(work: Callable[[Any, Array], Result], context: Any, counts: Array) -> Result:
+def _work(work: Callable[[Any, Any], Result], context: Any, counts: Any) -> Result:
     with torch.inference_mode(), full_precision():
         return work(context, counts)

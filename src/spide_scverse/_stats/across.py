@@ -1,6 +1,6 @@
 """Tests across patients, with a bias-reduced sandwich and Satterthwaite degrees of freedom."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch.linalg import vector_norm
 
 from spide_scverse._arrays import Array, join
 from spide_scverse._model.record import Estimates
-from spide_scverse._stats.least_squares import UnitDesign, Weighted, gene_chunks, least_squares, per_patient
+from spide_scverse._stats.least_squares import UnitDesign, Weighted, gene_chunks, least_squares, per_patient, regress
 
 
 @dataclass(frozen=True)
@@ -19,12 +19,12 @@ class Contrasts:
     model_variance: Tensor  # (genes, tests)
     variance: Tensor  # (genes, tests)
     df: Tensor  # (genes, tests)
+    correction: Tensor  # (genes, tests): what leaked counts would add to the estimate
+    correction_variance: Tensor  # (genes, tests)
     errors: Tensor  # (genes, tests, patients): each patient's part in the error; their squares sum to the sandwich
 
     def estimates(self) -> Estimates:
-        return Estimates(
-            self.estimate.cpu().numpy(), *(v.cpu().numpy() for v in (self.model_variance, self.variance, self.df))
-        )
+        return Estimates(**{field.name: getattr(self, field.name).cpu().numpy() for field in fields(Estimates)})
 
 
 def to_numpy(values: Tensor) -> Array:
@@ -50,7 +50,9 @@ def _sandwich(weighted: Weighted, design: UnitDesign, with_df: bool) -> Contrast
     on_slopes = weighted.precision @ influence
     # Each is (genes, units, tests, ...). The overlap is a unit's covariance with the whitened coefficients.
     overlap = on_slopes.mT @ fit.whitened()
-    variance, error = on_slopes.mul_(influence).sum(2), influence.mul_(fit.residual[..., None]).sum(2)
+    leaked = torch.zeros_like(fit.residual) if weighted.correction is None else weighted.correction
+    correction, _, leaked_residual = regress(weighted.precision, leaked, fit.design, fit.root)
+    variance, error = on_slopes.mul_(influence).sum(2), torch.stack([fit.residual, leaked_residual], 2) @ influence
     if design.patient.max() + 1 < len(design.patient):
         error, overlap, variance = (per_patient(values, design.patient) for values in (error, overlap, variance))
 
@@ -59,7 +61,7 @@ def _sandwich(weighted: Weighted, design: UnitDesign, with_df: bool) -> Contrast
     alone = left <= 1e-5 * variance
     inflation = torch.where(alone, 0, variance / left)
     scale = inflation.sqrt()
-    errors = error * scale if design.bias_reduced else error
+    errors = error * scale[:, :, None] if design.bias_reduced else error
     model = variance.sum(1)
     df = torch.full_like(model, torch.nan)
     if with_df:
@@ -67,6 +69,10 @@ def _sandwich(weighted: Weighted, design: UnitDesign, with_df: bool) -> Contrast
         df = model.square() / (variance.square().sum(1) + between.clamp_min_(0))
     # A patient who alone determines a coefficient leaves no residual to show how far off they are.
     df.masked_fill_((variance * alone).sum(1) > 0.01 * model, 0)
-    values = torch.stack([fit.coefficients[:, design.tested], model, errors.square().sum(1), df])
-    estimate, model, sandwich, df = torch.where(fit.estimable[:, design.tested], values, torch.nan)
-    return Contrasts(estimate, model, sandwich, df, errors.mT)
+    sandwich, correction_variance = errors.square().sum(1).unbind(1)
+    found = fit.coefficients[:, design.tested], model, sandwich, df, correction[:, design.tested], correction_variance
+    estimable = fit.estimable[:, design.tested]
+    estimate, model, sandwich, df, correction, correction_variance = torch.where(
+        estimable, torch.stack(found), torch.nan
+    )
+    return Contrasts(estimate, model, sandwich, df, correction, correction_variance, errors[:, :, 0].mT)

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from spide_scverse._arrays import chunks
+from spide_scverse._arrays import chunks, each_field
 
 # A few such arrays fit a CPU's cache, or keep a GPU busy.
 CHUNK_ELEMENTS = {"cpu": 2**19, "cuda": 2**26}
@@ -18,9 +18,10 @@ class Weighted:
 
     precision: Tensor  # (genes, units, niches, niches)
     weighted_slopes: Tensor  # (genes, units, niches): the precision times the unit's own slopes
+    correction: Tensor | None = None  # (genes, units, niches): the same, for what leaked counts would add to them
 
-    def __getitem__(self, index: slice | tuple[slice, Tensor]) -> "Weighted":
-        return Weighted(self.precision[index], self.weighted_slopes[index])
+    def __getitem__(self, index: slice | tuple[slice, Tensor]) -> Self:
+        return each_field(self, lambda values: None if values is None else values[index])
 
 
 @dataclass(frozen=True)
@@ -93,25 +94,27 @@ class LeastSquares:
         return self.design.times(self.root)
 
 
-def weigh(information: Tensor, weighted_slopes: Tensor, slope_variance: Tensor) -> Weighted:
+def weigh(information: Tensor, weighted_slopes: Tensor, slope_variance: Tensor, *correction: Tensor) -> Weighted:
     """Add a variance per niche to each unit's sampling variance, without inverting its information.
 
     Each niche is a rank-one update. With the matrices' own axes first, those are far quicker than many small solves.
     """
     variances, n = slope_variance.tolist(), len(slope_variance)
-    matrices, vectors = information.reshape(-1, n * n), weighted_slopes.reshape(-1, n)
-    precision, slopes = matrices.new_empty(matrices.shape), vectors.new_empty(vectors.shape)
-    for part in chunks(len(matrices), CHUNK_ELEMENTS[information.device.type] // n**2):
-        flat = matrices.new_empty((n * n + n, part.stop - part.start))
-        flat[: n * n], flat[n * n :] = matrices[part].T, vectors[part].T
-        both, update = flat.view(n + 1, n, -1), flat.new_empty((n + 1, flat.shape[1]))
+    given = [information.reshape(-1, n * n), *(values.reshape(-1, n) for values in (weighted_slopes, *correction))]
+    weighted, sizes = [values.new_empty(values.shape) for values in given], [values.shape[1] for values in given]
+    for part in chunks(len(given[0]), CHUNK_ELEMENTS[information.device.type] // n**2):
+        flat = torch.cat(
+            [values[part].T for values in given], out=information.new_empty((sum(sizes), part.stop - part.start))
+        )
+        rows, update = flat.view(-1, n, flat.shape[1]), flat.new_empty((sum(sizes) // n, flat.shape[1]))
         left, right = update[:, None], update[:n]
-        for column, pivot, variance in zip(both.unbind(1), flat[: n * n : n + 1], variances, strict=True):
+        for column, pivot, variance in zip(rows.unbind(1), flat[: n * n : n + 1], variances, strict=True):
             if variance:
                 torch.div(column, (pivot + 1 / variance).sqrt_(), out=update)
-                both.addcmul_(left, right, value=-1)
-        precision[part], slopes[part] = flat[: n * n].T, flat[n * n :].T
-    return Weighted(precision.view(information.shape), slopes.view(weighted_slopes.shape))
+                rows.addcmul_(left, right, value=-1)
+        for values, found in zip(weighted, flat.split(sizes), strict=True):
+            values[part] = found.T
+    return Weighted(weighted[0].view(information.shape), *(v.view(weighted_slopes.shape) for v in weighted[1:]))
 
 
 def mean_slopes(weighted: Weighted) -> Tensor:
@@ -123,10 +126,14 @@ def mean_slopes(weighted: Weighted) -> Tensor:
 def least_squares(weighted: Weighted, design: UnitDesign) -> LeastSquares:
     design = _within_patients(weighted, design) if design.paired else design
     root, estimable = _inverse_root(design.information(weighted.precision))
-    coefficients = root @ (root.mT @ design.total(weighted.weighted_slopes[..., None]))
+    return LeastSquares(design, root, estimable, *regress(weighted.precision, weighted.weighted_slopes, design, root))
+
+
+def regress(precision: Tensor, response: Tensor, design: UnitDesign, root: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The last three fields of `LeastSquares`, for a response that is weighted already."""
+    coefficients = root @ (root.mT @ design.total(response[..., None]))
     fitted = design.times(coefficients)
-    residual = weighted.weighted_slopes - (weighted.precision * fitted).sum(2)
-    return LeastSquares(design, root, estimable, coefficients[..., 0], fitted[..., 0], residual)
+    return coefficients[..., 0], fitted[..., 0], response - (precision @ fitted)[..., 0]
 
 
 def gene_chunks(n_genes: int, design: UnitDesign) -> list[slice]:

@@ -9,8 +9,10 @@ from scipy.special import ndtr
 
 from spide_scverse._arrays import Array
 
-# The share of all weight that follows the other test; the rest is spread evenly.
-SHARE = {"condition": 0.5, "pooled": 0.3}
+# The share of all weight that follows the other test; the rest is spread evenly. More finds no more, and on real
+# tissue it favours the triplets whose slopes vary most between patients.
+SHARE = 0.3
+# Where an effect in one arm begins to show in the other test.
 PROMISING_P = 0.01
 # Beyond this, an effect in one arm would need no help.
 CERTAIN_P = 1e-6
@@ -18,13 +20,13 @@ CERTAIN_P = 1e-6
 TAIL_OVER_BULK_CORRELATION = 2
 
 
-def fdr_weights(test: str, own: Array, other: Array) -> Array:
+def fdr_weights(own: Array, other: Array) -> Array:
     """Weights with a mean of 1, from the signed normal statistics of both tests. NaN says that the other is missing."""
     other = np.nan_to_num(other)
     size = np.minimum(np.abs(other), np.abs(other - _tail_correlation(own, other) * own))
     p = 2 * ndtr(-size)
     promise = (p + CERTAIN_P / 4) / (p + CERTAIN_P) / (p + PROMISING_P) ** 2
-    return 1 + SHARE[test] * (promise * len(p) / promise.sum() - 1)
+    return 1 + SHARE * (promise * len(p) / promise.sum() - 1)
 
 
 def _tail_correlation(own: Array, other: Array) -> float:

@@ -5,16 +5,13 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
-from scipy.spatial import KDTree
 
 from spide_scverse._arrays import Array, group_codes, group_means, members
 from spide_scverse._cells.kernel import section_niches
-from spide_scverse._data.checks.arguments import check_positive, check_whole
+from spide_scverse._data.checks.arguments import check_positive, check_share, check_whole
 from spide_scverse._messages import require_known
 from spide_scverse.datasets._spots import draw_regions
-from spide_scverse.datasets._tissue import DesignName, draw_cells, draw_sections, lay_out, smooth_fields
-
-LEAK_NEIGHBOURS = 4
+from spide_scverse.datasets._tissue import DesignName, draw_cells, draw_sections, lay_out, leak, smooth_fields
 
 
 def simulate(
@@ -38,6 +35,11 @@ def simulate(
     spatial_field: float = 0,
     slope_variation: float = 0,
     leakage: float = 0,
+    far_leakage: float = 0,
+    leakage_variation: float = 0,
+    treated_leakage: float = 1,
+    unseen: float = 0,
+    markers: float = 2,
     covariate_effect: float = 0,
     subtype_effect: float = 0,
     n_regions: int = 2,
@@ -82,8 +84,16 @@ def simulate(
         The typical SD of smooth fields in log expression, some of a gene's own and some shared. Try 0.2.
     slope_variation
         The typical SD of slopes between patients, and half of that between one patient's conditions. Try 0.05.
-    leakage
-        The share of each cell's transcripts that goes to its neighbours. Try 0.1.
+    leakage, far_leakage
+        The shares of each cell's transcripts that go to its nearest neighbours, and to cells about 30 µm off, as
+        processes carry them. Try 0.1 for each.
+    leakage_variation, treated_leakage
+        The SD of the logarithms of those shares between types, and a factor on them in the treated patients (those
+        above the mean of the first contrast). Try 0.5 and 2.
+    unseen
+        The share of cells that are left out after they have leaked, as if they lay out of plane. Try 0.25.
+    markers
+        How much higher, in natural logs, a type expresses its markers, which are a sixth of the genes in all.
     covariate_effect
         The SD of the effects of `age` and `slide` on a tenth of slopes, and of `area` on a tenth of genes. Age differs
         between the arms, and area follows the first type's niche. Try 0.2.
@@ -109,6 +119,7 @@ def simulate(
     check_whole(2, n_samples=n_samples, n_types=n_types, n_regions=n_regions)
     check_whole(1, n_cells=n_cells, n_genes=n_genes, n_sections=n_sections)
     check_positive(sigma=sigma, mean_count=mean_count, field_range=field_range)
+    check_share(leakage=leakage, far_leakage=far_leakage, unseen=unseen)
     require_known([design], get_args(DesignName), "design", "the designs")
     rng = np.random.default_rng(rng)
     if design == "regions":
@@ -151,7 +162,7 @@ def simulate(
     mean_dose = [values.mean() for values in contrasts.values()]
     planted[0] += np.tensordot(mean_dose, planted[1:], 1) * (rng.random(per_triplet) < one_sided)
     base = np.log(mean_count) + rng.normal(0, 1, n_genes) + rng.normal(0, 0.5, per_gene)
-    base += 2 * (rng.integers(6 * n_types, size=n_genes) == np.arange(n_types)[:, None])
+    base += markers * (rng.integers(6 * n_types, size=n_genes) == np.arange(n_types)[:, None])
     dispersion = rng.lognormal(-1, 0.5, n_genes)
     flat, confound = some(0.1, flat_response, len(contrasts), *per_gene), some(0.05, composition, *per_triplet)
     by_area, by_subtype = some(0.1, covariate_effect, *per_gene), some(0.1, subtype_effect, *per_gene)
@@ -161,6 +172,9 @@ def simulate(
     field_sd = (spatial_field * rng.lognormal(-0.5, 0.5, (2, n_genes))).astype(np.float32)
     programmes = some(0.1, 1.5 * spatial_field, 6, n_genes)
 
+    shares = np.array([[leakage], [far_leakage]]) * np.ones(n_types)
+    if leakage_variation:
+        shares *= rng.lognormal(0, leakage_variation, shares.shape)
     blocks, rows_of = [], members(section)
     for number, (xy, types) in enumerate(tissue):
         if number == 0 or patient[number] != patient[number - 1]:
@@ -180,7 +194,9 @@ def simulate(
                 size * smooth_fields(rng, xy, n_genes, scale) for size, scale in zip(field_sd, (90, 260), strict=True)
             )
         mean = np.exp(log_mean.clip(max=9)) * rng.gamma(1 / dispersion, dispersion, log_mean.shape)
-        blocks.append(sparse.csr_matrix(rng.poisson(_leak(xy, mean, leakage) if leakage else mean).astype(np.int32)))
+        if shares.any():
+            mean = leak(xy, mean, shares[:, types] * (treated_leakage if dose[number, 0] > 0 else 1))
+        blocks.append(sparse.csr_matrix(rng.poisson(mean).astype(np.int32)))
 
     obs = sections.iloc[section].assign(
         cell_type=pd.Categorical.from_codes(cell_type, pd.Index(names)).remove_unused_categories(),
@@ -189,13 +205,14 @@ def simulate(
     )
     labels = obs.columns.difference(obs.select_dtypes(["number", "category"]).columns)
     obs = obs.assign(**{name: pd.Categorical(obs[name], obs[name].unique()) for name in labels})
-    return AnnData(
+    adata = AnnData(
         sparse.vstack(blocks, format="csr"),
         obs=obs.set_axis([f"cell_{number}" for number in range(len(obs))]),
         var=pd.DataFrame(index=genes),
         obsm={"spatial": lay_out([xy for xy, _ in tissue])},
         uns={"truth": _truth(planted, sd, list(contrasts), names, genes)},
     )
+    return adata[rng.random(adata.n_obs) >= unseen].copy() if unseen else adata
 
 
 def _plant(rng: np.random.Generator, numbers: list[int], sizes: Array, n_types: int, n_genes: int) -> Array:
@@ -216,15 +233,6 @@ def _locate(triplets: pd.DataFrame, types: Array, genes: Array) -> Iterator[Arra
     for column, names in {"index_type": types, "niche_type": types, "gene": genes}.items():
         require_known(triplets[column], names, "triplets", f"the simulated names for {column!r}")
         yield pd.Index(names).get_indexer(triplets[column])
-
-
-def _leak(xy: Array, mean: Array, share: float) -> Array:
-    """Hand a share of each cell's transcripts to its nearest neighbours, the nearer the more."""
-    distance, near = (values[:, 1:] for values in KDTree(xy).query(xy, LEAK_NEIGHBOURS + 1))
-    weight = 1 / (distance + 3)
-    weight *= share / weight.sum(1, keepdims=True)
-    source = np.arange(len(xy)).repeat(LEAK_NEIGHBOURS)
-    return (1 - share) * mean + sparse.csr_array((weight.ravel(), (near.ravel(), source)), (len(xy),) * 2) @ mean
 
 
 def _truth(planted: Array, sd: Array, contrasts: list[str], types: Array, genes: Array) -> pd.DataFrame:

@@ -4,12 +4,15 @@ from typing import Literal
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
+from scipy.spatial import KDTree
 
 from spide_scverse._arrays import Array
 
 DesignName = Literal["two_groups", "three_groups", "continuous", "paired", "paired_groups", "regions"]
 CELLS_PER_UM2 = 0.006
 GAP_UM = 400
+LEAK_NEIGHBOURS, LEAK_REACH_UM = 4, 30
 
 
 def smooth_fields(rng: np.random.Generator, xy: Array, n_fields: int, scale: float) -> Array:
@@ -63,6 +66,22 @@ def draw_cells(rng: np.random.Generator, n_cells: int, abundance: Array) -> tupl
     xy = rng.uniform(0, np.sqrt(n_cells / CELLS_PER_UM2), (n_cells, 2))
     preference = abundance + sum(0.8 * smooth_fields(rng, xy, len(abundance), scale) for scale in (70, 220))
     return xy, (preference + rng.gumbel(size=preference.shape)).argmax(1)
+
+
+def leak(xy: Array, mean: Array, shares: Array) -> Array:
+    """Hand shares (2, cells) of the cells' transcripts to their nearest neighbours, and to cells further off."""
+    tree, (near_share, far_share) = KDTree(xy), shares / shares.sum(0).clip(1)
+    distance, near = (values[:, 1:] for values in tree.query(xy, LEAK_NEIGHBOURS + 1))
+    weight = 1 / (distance + 3)
+    weight *= near_share[:, None] / weight.sum(1, keepdims=True)
+    moves = sparse.csr_array(
+        (weight.ravel(), (near.ravel(), np.arange(len(xy)).repeat(LEAK_NEIGHBOURS))), (len(xy),) * 2
+    )
+    if far_share.any():
+        far = sparse.csr_array(tree.sparse_distance_matrix(tree, 3 * LEAK_REACH_UM, output_type="coo_matrix"))
+        far.data = np.exp(-0.5 * (far.data / LEAK_REACH_UM) ** 2)
+        moves += far * (far_share / far.sum(0))
+    return (1 - near_share - far_share)[:, None] * mean + moves @ mean
 
 
 def lay_out(sections: list[Array]) -> Array:

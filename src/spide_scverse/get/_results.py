@@ -77,7 +77,10 @@ def _tested(
         return stored.flat[test]
     if sigma is not None:
         fit = store.read_fit(adata, key)
-        return at_bandwidths(fit, stored, test, find_bandwidths(sigma, fit.sigmas))[level]
+        if len(bandwidths := find_bandwidths(sigma, fit.sigmas)) == len(fit.sigmas):
+            return stored.tables[test][level]
+        store.check_not_outdated(adata, key)
+        return at_bandwidths(fit, stored, test, bandwidths)[level]
     table, calibrations = stored.tables[test][level], store.read_calibrations(adata, key)
     if level == "triplet" and test in calibrations:
         return table.assign(empirical_fdp=calibrations[test].empirical_fdp)

@@ -11,6 +11,7 @@ from spide_scverse._data.reading import read_cohort
 from spide_scverse._data.stored import store
 from spide_scverse._data.stored.schema import encode
 from spide_scverse._docstrings import shared_parameters
+from spide_scverse._fit.leakage import with_leakage
 from spide_scverse._fit.plan import plan_new_fit
 from spide_scverse._fit.stream import Stream
 from spide_scverse._model.settings import Options
@@ -91,6 +92,7 @@ def composition(
             "patients. Leave it out, or pass its mean per patient."
         )
     plan = plan_new_fit(reading.cohort, settings, resources.n_jobs)
+    plan = with_leakage(reading.cohort, plan, settings, resources.n_jobs)
     fit = fit_composition(Stream(reading.cohort, plan, settings, resources))
     table = triplet_table(fit, run_tests(fit, Options(min_samples), resources.n_jobs))
     for loss in lost_triplets(fit, min_samples):

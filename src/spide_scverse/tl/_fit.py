@@ -10,6 +10,7 @@ from spide_scverse._data.stored import store
 from spide_scverse._data.stored.current import counts_fingerprint
 from spide_scverse._docstrings import shared_parameters
 from spide_scverse._fit.driver import fit_cohort
+from spide_scverse._fit.leakage import with_leakage
 from spide_scverse._fit.plan import plan_new_fit
 from spide_scverse._fit.stream import Stream
 from spide_scverse._model.settings import DfMethod, MethodName, Random, Stage1
@@ -109,7 +110,7 @@ def fit(
     ridge
         For `"mixed"`: a penalty on the squared fixed slopes, per SD of the niche.
     leakage
-        Whether to model the transcripts that segmentation takes from neighbouring cells.
+        Whether to correct for the transcripts that cells receive from neighbours of other types.
     min_cells
         The cells of an index type that a patient needs in order to contribute to it.
     min_samples
@@ -125,8 +126,8 @@ def fit(
 
     Returns
     -------
-    None. Reads the counts, the niches and the named columns of `obs`. Writes `uns[key]["fit"]`, and drops what
-    was made from an earlier one.
+    None. Reads the counts, the niches and the named columns of `obs`. Writes `uns[key]["fit"]` and
+    `obsm["{key}_depth"]`, and drops what was made from an earlier one.
 
     Examples
     --------
@@ -140,6 +141,7 @@ def fit(
 
     reading = read_cohort(adata, key, settings, resources.n_jobs)
     plan = plan_new_fit(reading.cohort, reading.settings, resources.n_jobs)
+    plan = with_leakage(reading.cohort, plan, reading.settings, resources.n_jobs)
     result = fit_cohort(Stream(reading.cohort, plan, reading.settings, resources))
 
     info = FitInfo(
@@ -147,6 +149,6 @@ def fit(
         exclusions=reading.exclusions + plan.exclusions,
         notes=reading.notes,
         labels_fingerprint=reading.labels_fingerprint,
-        counts_fingerprint=counts_fingerprint(plan.library, reading.cohort.size, reading.position),
+        counts_fingerprint=counts_fingerprint(plan.library, reading.cohort.size, plan.depth, reading.position),
     )
-    store.write_fit(adata, key, info, result)
+    store.write_fit(adata, key, info, result, plan.depth)

@@ -57,6 +57,7 @@ def test(
     check_whole(2, min_samples=min_samples)
     check_choices(combine=(combine, Combine), procedure=(procedure, Procedure))
     settings = current_fit(adata, key).settings
+    store.check_not_outdated(adata, key)
     fit = store.read_fit(adata, key)
     options = Options(min_samples or settings.min_samples, bool(weighted), combine, procedure)
     results = all_results(fit, options)

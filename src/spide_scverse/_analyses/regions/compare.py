@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from operator import call
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -27,15 +26,18 @@ PILOT_ELEMENTS = 2**26
 
 
 @dataclass(frozen=True)
-class PoolTotals:
-    """A source for the scheduler."""
+class RegionCounts:
+    """For the scheduler: the counts of a comparison's cells, or the totals of its pools."""
 
-    totals: Array  # (pools, genes)
-    dtype: np.dtype[Any] = np.dtype(float)  # noqa: RUF009
+    counts: Counts
+    pool_totals: Array | None  # (pools, genes)
+    bytes_per_gene: int
     is_lazy: bool = False
 
     def read(self, selections: Sequence[tuple[Array, Array]]) -> list[Array]:
-        return [self.totals[np.ix_(pool, genes)] for pool, genes in selections]
+        genes = np.concatenate([some for _, some in selections])
+        together = self.counts.read(selections[0][0], genes) if self.pool_totals is None else self.pool_totals[:, genes]
+        return np.split(together, np.cumsum([len(some) for _, some in selections])[:-1], 1)
 
 
 @dataclass(frozen=True)
@@ -82,10 +84,12 @@ class RegionRun:
         if len(genes) == 0:
             raise ValueError(f"No gene has min_counts={self.min_counts} counts in the cells of {name!r}. Lower it.")
         fitted = pooled(comparison, pool) if is_pooled else comparison
-        source = PoolTotals(totals) if is_pooled else self.counts
+        source = RegionCounts(self.counts, totals if is_pooled else None, len(fitted.rows) * self.counts.dtype.itemsize)
         panel = np.flatnonzero(self.panel & (gene_totals >= self.min_counts))
         if len(panel):
-            pilot = drawn_by_name(self.genes, panel, max(min(PILOT_GENES, PILOT_ELEMENTS // len(fitted.rows)), 32))
+            pilot = np.sort(
+                drawn_by_name(self.genes, panel)[: np.clip(PILOT_ELEMENTS // len(fitted.rows), 32, PILOT_GENES)]
+            )
             change = typical_change(fitted, *source.read([(fitted.rows, pilot)]))
             fitted = replace(fitted, size=fitted.size * np.exp(change * fitted.columns[:, -1]))
         rng = np.random.default_rng(self.seed)

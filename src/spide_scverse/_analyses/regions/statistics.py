@@ -142,7 +142,7 @@ def _fit(
     slopes = torch.nn.functional.pad(fit.slopes, (0, 0, 0, int(not with_region)))
     at = replace(fit, intercepts=fit.intercepts[per_group(part, section)], slopes=slopes)
     working = working_values(block(columns, part), at)
-    packed, score = working.information, working.score
+    packed, score = working.information, working.scores[0]
     kept = [0, *range(2, score.shape[1])]
     information = unpack(packed)[:, :, kept][..., kept]
     return solution, _across_clusters(comparison, information, by_gene(score[:, kept]), bias_reduced)

@@ -58,5 +58,5 @@ def labels_fingerprint(variables: pd.DataFrame, position: Array) -> str:
     return fingerprint(*position.T, *(values for _, values in variables.items()))
 
 
-def counts_fingerprint(library: Array, size: Array | None, position: Array) -> str:
-    return fingerprint(*position.T, library, *([] if size is None else [size]))
+def counts_fingerprint(library: Array, size: Array | None, depth: Array, position: Array) -> str:
+    return fingerprint(*position.T, library, depth, *([] if size is None else [size]))

@@ -40,16 +40,26 @@ def _fit_to_format_2(entry: Entry, info: Entry) -> Entry:
     labels = ["group", "condition", "sample"] if has_arms else ["sample"]
     order = np.lexsort([in_natural_order(pd.Categorical(units[name])).codes for name in labels])
     return entry | {
-        "info": json.dumps(info),
+        "info": json.dumps(info | {"is_outdated": True}),
         "units": units.iloc[order].reset_index(drop=True),
         "arms": entry["arms"][..., order],
         "type_cells": entry["type_cells"][:, order],
-        "index": index | {name: index[name][:, order] for name in ("n_cells", "leak_rate")},
+        "index": index | {"n_cells": index["n_cells"][:, order], "leaked_share": index["leak_rate"][:, order]},
+        "genes": _uncorrected(entry["genes"])
+        | dict.fromkeys(["total", "leaked_share"], 0 * entry["genes"]["detected"]),
+        "celltype": _uncorrected(entry["celltype"]),
+        "overall": _uncorrected(entry["overall"]),
+        "leakage": dict.fromkeys(["by_source", "by_type", "by_unit", "from_each"], np.empty(0))
+        | {"is_fitted": entry["leakage"]},
         "is_gene": ~is_control_probe(entry["gene_names"]),
         "measured": np.ones((len(units), len(entry["gene_names"])), bool),
         "centring": np.array([8, 24]),
         "type_totals": entry["gene_totals"].sum(1),
     }
+
+
+def _uncorrected(estimates: Entry) -> Entry:
+    return estimates | dict.fromkeys(["correction", "correction_variance"], np.zeros_like(estimates["estimate"]))
 
 
 def _references(fit: Entry, has_groups: bool) -> dict[str, str]:

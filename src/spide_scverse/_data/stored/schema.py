@@ -8,11 +8,11 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from spide_scverse._model.niche import Niche
 from spide_scverse._model.notes import Exclusion, Note
-from spide_scverse._model.record import Fit, GeneFits, IndexFits, Responses
+from spide_scverse._model.record import Estimates, Fit, GeneFits, IndexFits, Leakage
 from spide_scverse._model.settings import Options, Settings
 from spide_scverse._model.steps import Answer, Calibration, FitInfo, NicheInfo, Results
 
-ESTIMATES = "estimate model_variance variance df"
+ESTIMATES = "estimate model_variance variance df correction correction_variance"
 SCHEMA: dict[type, str] = {
     Niche: "name types transform has_bandwidth",
     Note: "kind names n_levels",
@@ -25,19 +25,20 @@ SCHEMA: dict[type, str] = {
     NicheInfo: """
         cluster_key library_key spatial_key coordinate_system um_per_unit edge sigmas types niches notes fingerprint
     """,
-    FitInfo: "settings exclusions notes labels_fingerprint counts_fingerprint",
+    FitInfo: "settings exclusions notes labels_fingerprint counts_fingerprint is_outdated",
     GeneFits: f"""
         {ESTIMATES} reference_slope converged dispersion working_dispersion tile_variance
-        index gene reported background mean_count detected
+        index gene reported background mean_count total detected leaked_share
     """,
     IndexFits: """
-        cell_type n_cells leak_rate mean_reach reach_slopes niche_sd niche_range niche_kurtosis variances niche_shift
+        cell_type n_cells leaked_share niche_sd niche_range niche_kurtosis variances niche_shift
         n_samples n_reference n_other
     """,
-    Responses: f"{ESTIMATES} leaked",
+    Estimates: ESTIMATES,
+    Leakage: "by_source by_type by_unit from_each is_fitted",
     Fit: """
         method gene_names is_gene type_names sigmas niche_reported units contrasts arms type_cells gene_totals
-        type_totals measured genes index celltype overall centring centre reference_centre marker_trend leakage
+        type_totals measured genes index celltype overall centring centre leakage
     """,
     Results: "options tables inflation flat pvalues",
     Calibration: "table empirical_fdp arguments",

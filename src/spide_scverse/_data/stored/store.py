@@ -41,6 +41,10 @@ def position_key(key: str) -> str:
     return f"{key}_position"
 
 
+def depth_key(key: str) -> str:
+    return f"{key}_depth"
+
+
 def check_writable(adata: AnnData, key: str) -> None:
     check_key(key)
     if key in adata.uns and not _is_analysis(adata.uns[key]):
@@ -56,14 +60,15 @@ def check_can_hold(adata: AnnData) -> None:
 
 
 def write_niches(adata: AnnData, key: str, info: NicheInfo, position: Array, values: list[Array]) -> None:
-    earlier = re.compile(re.escape(key) + r"_niche_[\d.e+-]+")
+    earlier = re.compile(re.escape(key) + r"_(niche_[\d.e+-]+|depth)")
     arrays = {name: value for name, value in adata.obsm.items() if not earlier.fullmatch(name)}
     arrays |= {niche_key(key, sigma): columns for sigma, columns in zip(info.sigmas, values, strict=True)}
     adata.obsm = arrays | {position_key(key): position}
     _write(adata, key, "niches", {"info": as_json(encode(info))})
 
 
-def write_fit(adata: AnnData, key: str, info: FitInfo, fit: Fit) -> None:
+def write_fit(adata: AnnData, key: str, info: FitInfo, fit: Fit, depth: Array) -> None:
+    adata.obsm[depth_key(key)] = depth[:, None]
     _write(adata, key, "fit", {"info": as_json(encode(info)), **encode(fit)})
 
 
@@ -87,6 +92,14 @@ def read_niche_info(adata: AnnData, key: str) -> NicheInfo:
 
 def read_fit_info(adata: AnnData, key: str) -> FitInfo:
     return decode(FitInfo, json.loads(_read(adata, key, "fit")["info"]))
+
+
+def check_not_outdated(adata: AnnData, key: str) -> None:
+    if read_fit_info(adata, key).is_outdated:
+        raise ValueError(
+            f"The analysis {key!r} was fitted by an earlier release, with another model of leakage. Its stored tables "
+            "can be read, but this needs `tl.fit` and `tl.test` to be run again."
+        )
 
 
 def read_fit(adata: AnnData, key: str) -> Fit:

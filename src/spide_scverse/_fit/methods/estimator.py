@@ -8,7 +8,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from spide_scverse._cells.block import Block
-from spide_scverse._cells.evidence import Evidence
+from spide_scverse._cells.evidence import Evidence, OwnShare
 from spide_scverse._cells.solver import Solution
 from spide_scverse._fit.context import Context, Shared
 from spide_scverse._stats.across import Contrasts, across_patients
@@ -28,7 +28,7 @@ class PatientEvidence(Evidence):
 
     @cached_property
     def weighted(self) -> Weighted:
-        return weigh(self.information, self.weighted_slopes, self.variance)
+        return weigh(self.information, self.weighted_slopes, self.variance, self.correction)
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,9 @@ class Estimator(ABC):
     fits_each_unit: ClassVar[bool] = True
 
     @abstractmethod
-    def evidence(self, bandwidth: int, blocks: list[Block], solutions: list[Solution]) -> PatientEvidence:
+    def evidence(
+        self, bandwidth: int, blocks: list[Block], solutions: list[Solution], own: OwnShare
+    ) -> PatientEvidence:
         """From the genes, in one block or several, and their fit with the same slopes in all patients."""
 
     def test(self, evidence: PatientEvidence, design: UnitDesign) -> Contrasts:

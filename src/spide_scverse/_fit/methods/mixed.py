@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from spide_scverse._arrays import join
 from spide_scverse._cells.block import Block
-from spide_scverse._cells.evidence import Evidence
+from spide_scverse._cells.evidence import OwnShare
 from spide_scverse._cells.solver import Solution
 from spide_scverse._cells.units import UnitFit, refit_units
 from spide_scverse._fit.context import Context
@@ -27,7 +27,9 @@ SETTLED = 1e-3
 class Mixed(Estimator):
     """Penalised quasi-likelihood. The evidence is on the intercept, depth, any covariates, then the niches."""
 
-    def evidence(self, bandwidth: int, blocks: list[Block], solutions: list[Solution]) -> PatientEvidence:
+    def evidence(
+        self, bandwidth: int, blocks: list[Block], solutions: list[Solution], own: OwnShare
+    ) -> PatientEvidence:
         context, designs, known = self.context, _mixed_designs(self.context), self.shared.variances
         fits = [UnitFit.from_shared(block, one.coefficients) for block, one in zip(blocks, solutions, strict=True)]
         if known is None:
@@ -37,7 +39,7 @@ class Mixed(Estimator):
             variance = context.tensor(np.insert(known[bandwidth], 1, np.zeros(context.cells.nuisance.shape[1])))
             fits = self._refit(blocks, fits, variance, designs[0])
         fit = join(fits, torch.cat)
-        evidence = Evidence(fit.information, fit.weighted_slopes, torch.zeros_like(fit.dispersion))
+        evidence = fit.evidence(own)
         return PatientEvidence(
             **vars(evidence),
             converged=drop_failures(evidence, fit.converged),

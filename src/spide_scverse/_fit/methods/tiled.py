@@ -1,10 +1,12 @@
 """The estimator of the moderated and sandwich methods."""
 
+from itertools import repeat
+
 import torch
 
-from spide_scverse._arrays import join
+from spide_scverse._arrays import chunks, join
 from spide_scverse._cells.block import Block
-from spide_scverse._cells.evidence import Tiles, unit_evidence
+from spide_scverse._cells.evidence import OwnShare, Tiles, unit_evidence
 from spide_scverse._cells.solver import Solution
 from spide_scverse._fit.methods.estimator import Estimator, PatientEvidence
 
@@ -14,10 +16,13 @@ class Tiled(Estimator):
 
     fits_each_unit = False
 
-    def evidence(self, bandwidth: int, blocks: list[Block], solutions: list[Solution]) -> PatientEvidence:
+    def evidence(
+        self, bandwidth: int, blocks: list[Block], solutions: list[Solution], own: OwnShare
+    ) -> PatientEvidence:
         cells, fits = self.context.cells, [solution.coefficients for solution in solutions]
         tiles = Tiles.of(cells.tiles(bandwidth), cells.stratum, blocks[0].design)
-        parts = [unit_evidence(block, tiles, fit, cells.n_niches) for block, fit in zip(blocks, fits, strict=True)]
+        shares = [own[genes] for genes in chunks(len(own.overall), self.context.block_size)]
+        parts = list(map(unit_evidence, blocks, repeat(tiles), fits, repeat(cells.n_niches), shares))
         evidence = join(parts, torch.cat) if len(parts) > 1 else parts[0]
         converged, dispersion = torch.cat([one.converged for one in solutions]), torch.cat([f.dispersion for f in fits])
         return self._between_patients(bandwidth, evidence, converged, dispersion, torch.ones_like(dispersion))

@@ -20,7 +20,7 @@ def test_the_columns_agree_with_each_other(clean):
     assert " ".join(table.columns) == (
         "gene index_type niche_type contrast sigma estimate se ci_low ci_high estimate_per_sd log2fc stat df pvalue "
         "qvalue weight n_bandwidths n_samples detected mean_count slope_reference slope_other n_reference n_other "
-        "niche_shift marker_ratio leak_source leak_suspect"
+        "niche_shift estimate_uncorrected leaked_share leak_suspect marker_ratio leak_source"
     )
     assert table["pvalue"].is_monotonic_increasing
     np.testing.assert_allclose(2 * stats.norm.sf(abs(table["stat"])), table["pvalue"])

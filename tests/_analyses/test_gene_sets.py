@@ -54,15 +54,15 @@ def test_a_flat_response_of_a_set_is_found(weak):
 
 
 def test_markers_of_the_niche_are_left_out():
-    adata = analyse(simulate(n_genes=200, leakage=0.2, n_pooled=0, n_condition=0), leakage=False)
+    adata = analyse(simulate(n_genes=200, leakage=0.2, n_pooled=0, n_condition=0))
     markers = spide.get.results(adata, test="pooled").query(
         "index_type == 'type_0' and niche_type == 'type_1' and marker_ratio > 3"
     )
-    assert len(markers) >= 5 and markers["stat"].mean() > 3
+    assert len(markers) >= 5 and (markers["estimate_uncorrected"] > 0).all()
     rows = gene_sets(adata, {"markers": markers["gene"], "others": WEAK}, test="pooled")
     assert rows.query("gene_set == 'markers' and index_type == 'type_0' and niche_type == 'type_1'").empty
     listed = spide.get.excluded(adata, test="gene_sets").set_index(["name", "index_type", "niche_type", "contrast"])
-    assert "without the niche's markers" in listed.loc[("markers", "type_0", "type_1", "pooled"), "reason"]
+    assert "the genes that leakage could move" in listed.loc[("markers", "type_0", "type_1", "pooled"), "reason"]
     assert len(listed) + len(rows) == 2 * 6
 
 

@@ -65,7 +65,7 @@ def test_results_do_not_depend_on_blocks(adata, name):
 
 
 def test_sandwich_is_a_t_test(adata):
-    rows = spide.get.results(analyse(adata, method="sandwich"))
+    rows = spide.get.results(analyse(adata, method="sandwich", leakage=False))
     np.testing.assert_allclose(
         rows["pvalue"], 2 * stats.t.sf(abs(rows["estimate"] / rows["se"]), rows["df"]), rtol=1e-4
     )

@@ -13,6 +13,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import spide_scverse as spide
+from spide_scverse._data.stored import store
 
 TRIPLET = {"gene": "gene_1", "index": "type_0", "niche": "type_1"}
 NET = {"some": [f"gene_{number}" for number in range(8)]}
@@ -128,13 +129,17 @@ def test_several_contrasts_and_groups_keep_their_meaning(design, arguments):
     pd.testing.assert_frame_equal(found, expected)
 
 
-def test_format_1_patients_keep_their_own_slopes():
+def test_format_1_patients_keep_their_own_cells_and_arms():
     """The file was fitted with plain text, P1 to P12 and Day2 against Day10, and its slopes taken before saving."""
-    stored = Path(__file__).parents[1] / "stored"
-    found = spide.get.slopes(ad.read_h5ad(stored / "format_1_text.h5ad"), **TRIPLET).astype({"sample": str})
-    expected = pd.read_csv(stored / "format_1_text.csv", index_col="sample")
-    columns = ["slope", "se", "n_cells", "estimate_without"]
-    np.testing.assert_allclose(found.set_index("sample").loc[expected.index, columns], expected[columns], atol=1e-4)
+    stored = Path(__file__).parents[2] / "stored"
+    adata, expected = ad.read_h5ad(stored / "format_1_text.h5ad"), pd.read_csv(stored / "format_1_text.csv")
+    record = store.read_fit(adata, "spide")
+    found = record.units.assign(n_cells=record.index.n_cells[0], is_reference=record.arms[1, 0]).merge(
+        expected, on="sample"
+    )
+    assert len(found) >= 10 and (found["n_cells_x"] == found["n_cells_y"]).all()
+    assert (found["is_reference"] == (found["condition_y"] == "Day10")).all()
+    assert store.read_fit_info(adata, "spide").settings.reference == "Day10"
 
 
 @pytest.mark.parametrize("names", [{"gene_3": "CD8A"}, {"gene_3": "gene_4", "gene_4": "gene_3"}])

@@ -1,0 +1,140 @@
+"""How transcripts move from the cells of other types: to those that touch them, and further, as processes do."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import sparse
+from scipy.spatial import KDTree
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from spide_scverse._arrays import Array, chunks
+from spide_scverse._model.cohort import Cohort
+from spide_scverse._run.threads import largest_first, torch_threads
+
+# More than touch a cell in a plane.
+NEIGHBOURS = 8
+# The SD of the far range. Processes carry transcripts 20 to 60 µm.
+FAR_UM = 25
+# Quadratic splines on a grid of this step, out and back, make a kernel of that SD.
+GRID_UM = FAR_UM * 2**0.5
+# Small sections are worked on together, and so many counts at a time stay in a CPU's cache.
+PATCH_CELLS, PATCH_ELEMENTS = 4096, 2**20
+MIN_GENES_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Some whole sections. A pair is a node of the grid with a cell type that lies around it."""
+
+    rows: Array  # (cells,): positions in the cohort
+    cell_type: Array  # (cells,)
+    near: Tensor  # (cells, neighbours): each cell's neighbours
+    near_weight: Tensor  # (cells, neighbours): 0 for a neighbour of its own type
+    pair: Tensor  # (cells, 9): the nodes around each cell, with its own type
+    pair_weight: Tensor  # (cells, 9)
+    node: Tensor  # (pairs,)
+    giver: Tensor  # (cells * 9,): the cells of each pair in turn
+    giver_start: Tensor  # (pairs,)
+    giver_weight: Tensor  # (cells * 9,): such that what a cell gives adds up to 1
+
+    @classmethod
+    def of(cls, rows: Array, xy: Array, section: Array, cell_type: Array, receives: Array) -> Self:
+        """From these cells' values. Only those that `receives` marks are given near neighbours."""
+        near, near_weight = _near(xy, section, receives)
+        node, weight = _splines(xy, section)
+        pair, pairs = pd.factorize((node * (cell_type.max() + 1) + cell_type[:, None]).ravel())
+        received = (np.bincount(node.ravel(), weight.ravel())[node] * weight).sum(1, keepdims=True)
+        starts = np.arange(0, weight.size + 1, weight.shape[1])
+        spread = sparse.csc_array(((weight / received).ravel(), pair, starts)).tocsr()
+        return cls(
+            rows,
+            cell_type,
+            near=torch.tensor(near, dtype=torch.int32),
+            near_weight=torch.tensor(near_weight * (cell_type[near] != cell_type[:, None]), dtype=torch.float32),
+            pair=torch.tensor(pair.reshape(weight.shape), dtype=torch.int32),
+            pair_weight=torch.tensor(weight, dtype=torch.float32),
+            node=torch.tensor(pairs // (cell_type.max() + 1)),
+            giver=torch.tensor(spread.indices, dtype=torch.int32),
+            giver_start=torch.tensor(spread.indptr[:-1], dtype=torch.int32),
+            giver_weight=torch.tensor(spread.data, dtype=torch.float32),
+        )
+
+    def received(self, counts: Array, rates: Array, factor: Array) -> Iterator[tuple[slice, Tensor]]:
+        """What each cell gets of some genes at a time, at the givers' rates (2, types) times its own factor."""
+        near_rate, far_rate = torch.tensor(rates[:, self.cell_type], dtype=torch.float32)
+        own_factor = torch.tensor(factor[:, None], dtype=torch.float32)
+        near_weight, pair_weight = self.near_weight * near_rate[self.near] * own_factor, self.pair_weight * own_factor
+        giver_weight, bags = self.giver_weight * far_rate[self.giver], partial(embedding_bag, mode="sum")
+        for genes in chunks(counts.shape[1], max(PATCH_ELEMENTS // len(counts), MIN_GENES_AT_ONCE)):
+            values = torch.from_numpy(counts[:, genes]).float().contiguous()
+            by_pair = bags(self.giver, values, self.giver_start, per_sample_weights=giver_weight)
+            by_node = by_pair.new_zeros((int(self.node.max()) + 1, values.shape[1])).index_add_(0, self.node, by_pair)
+            of_others = by_node.index_select(0, self.node).sub_(by_pair)
+            far = bags(self.pair, of_others, per_sample_weights=pair_weight)
+            yield genes, far.add_(bags(self.near, values, per_sample_weights=near_weight))
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """The cells of the sections that the study uses, in patches."""
+
+    patches: list[Patch]
+    rows: Array  # (cells,): their positions in the cohort, patch after patch
+    position: Array  # (the cohort's cells,): where each is in `rows`
+
+    @classmethod
+    def of(cls, cohort: Cohort, receives: Array, n_jobs: int) -> Self:
+        xy, section = cohort.xy, cohort.section
+        rows = np.flatnonzero(np.isin(section, section[cohort.unit >= 0]))
+        rows = rows[np.lexsort((xy[rows, 0], xy[rows, 1], xy[rows, 0] // (4 * GRID_UM), section[rows]))]
+        sizes = np.bincount(section[rows])
+        patch = ((np.cumsum(sizes) - sizes) // PATCH_CELLS)[section[rows]]
+
+        def make(own: Array) -> Patch:
+            return Patch.of(own, xy[own], section[own] - section[own[0]], cohort.cell_type[own], receives[own])
+
+        position = np.zeros(len(section), int)
+        position[rows] = np.arange(len(rows))
+        return cls(largest_first(make, np.split(rows, np.flatnonzero(np.diff(patch)) + 1), n_jobs), rows, position)
+
+    def received(self, counts: Array, rates: Array, factor: Array, n_jobs: int, dtype: Any = np.float32) -> Array:
+        """The counts that leaked into each cell. `counts` and `factor` are in the order of `rows`, as the result is."""
+        leaked = np.empty(counts.shape, dtype)
+
+        def fill(patch: Patch) -> None:
+            cells = slice(self.position[patch.rows[0]], self.position[patch.rows[-1]] + 1)
+            for genes, values in patch.received(counts[cells], rates, factor[cells]):
+                torch.from_numpy(leaked[cells, genes]).copy_(values)
+
+        with torch_threads(n_jobs) as workers:
+            list(workers.map(fill, self.patches))
+        return leaked
+
+
+def _near(xy: Array, section: Array, receives: Array) -> tuple[Array, Array]:
+    """The nearest cells, and weights that fall to zero at the next one, so that ties do not matter."""
+    apart = 3 * xy.max() + 1
+    points, cells = xy + np.outer(section, [apart, 0]), np.flatnonzero(receives)
+    distance, found = KDTree(points, balanced_tree=False).query(points[cells], NEIGHBOURS + 2, 0, 2, apart / 2)
+    distance = np.minimum(distance, apart)
+    weight = np.exp(-0.5 * (distance / distance[:, 3:4].clip(1e-9, FAR_UM)) ** 2)
+    weight = (weight - weight[:, -1:]) * (found != cells[:, None])
+    near, shares = np.zeros((len(xy), NEIGHBOURS + 1), int), np.zeros((len(xy), NEIGHBOURS + 1))
+    near[cells], shares[cells] = found[:, :-1] % len(xy), weight[:, :-1] / (weight.sum(1, keepdims=True) + 0.1)
+    return near, shares
+
+
+def _splines(xy: Array, section: Array) -> tuple[Array, Array]:
+    """The nine nodes around each cell, numbered from 0, and their weights."""
+    nearest = np.rint(xy / GRID_UM).astype(int)
+    offset, size = xy / GRID_UM - nearest, nearest.max() + 3
+    along = np.stack([(0.5 - offset) ** 2 / 2, 0.75 - offset**2, (0.5 + offset) ** 2 / 2], -1)
+    corner, corners = pd.factorize((section * size + nearest[:, 0]) * size + nearest[:, 1])
+    nodes = pd.factorize((corners[:, None] + (np.arange(3)[:, None] * size + np.arange(3)).ravel()).ravel())[0]
+    return nodes.reshape(-1, 9)[corner], (along[:, 0, :, None] * along[:, 1, None]).reshape(-1, 9)
