@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 Array = NDArray[Any]
+Result = TypeVar("Result")
 Record = TypeVar("Record", bound=Any)
 
 

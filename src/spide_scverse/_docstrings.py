@@ -22,19 +22,27 @@ SHARED = {
     "progress": "Whether to show a progress bar.",
     "sigma": "The bandwidth; by default, the one that `get.results` shows for the triplet.",
     "library_key": "The column of `obs` with the sections. None says that all the cells lie in one section.",
-    "data": "An AnnData or a SpatialData on which `tl.test` has run.",
+    "gene": "The gene.",
+    "index": "The cell type that it is measured in.",
+    "niche": "The niche type.",
 }
 HEADING = "Parameters\n----------\n"
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def shared_parameters(function: Function) -> Function:
-    """Describe the parameters that the docstring does not, and put them all in the signature's order."""
-    above, returns, below = (inspect.getdoc(function) or "").partition("Returns\n-------")
-    summary, _, own = above.partition(HEADING)
-    entries = {name: f"{name}\n    {text}\n" for name, text in SHARED.items()}
-    for entry, names in re.findall(r"^((\w.*)\n(?: .*\n)+)", own, re.MULTILINE):
-        entries |= dict.fromkeys(names.split(", "), entry)
-    described = dict.fromkeys(entries.get(name, "") for name in inspect.signature(function).parameters)
-    function.__doc__ = "".join([summary, HEADING, *described, "\n", returns, below])
-    return function
+def documented(after: str | None, reads_counts: bool = False) -> Callable[[Function], Function]:
+    """Describe the parameters that a docstring does not. `after` is the step that must have run on the data."""
+    data = "An AnnData or a SpatialData" + f" on which `{after}` has run" * bool(after)
+    shared = SHARED | {"data": data + ", with the same cells and counts" * reads_counts + "."}
+
+    def complete(function: Function) -> Function:
+        above, returns, below = (inspect.getdoc(function) or "").partition("Returns\n-------")
+        summary, _, own = above.partition(HEADING)
+        entries = {name: f"{name}\n    {text}\n" for name, text in shared.items()}
+        for entry, names in re.findall(r"^((\w.*)\n(?: .*\n)+)", own, re.MULTILINE):
+            entries |= dict.fromkeys(names.split(", "), entry)
+        described = dict.fromkeys(entries.get(name, "") for name in inspect.signature(function).parameters)
+        function.__doc__ = "".join([summary, HEADING, *described, "\n", returns, below])
+        return function
+
+    return complete

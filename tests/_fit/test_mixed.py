@@ -17,8 +17,8 @@ from spide_scverse._cells.index_cells import IndexCells, NicheColumns
 from spide_scverse._cells.solver import solve
 from spide_scverse._fit.context import Context, Shared
 from spide_scverse._fit.methods.mixed import Mixed
+from spide_scverse._model.cohort import Contrast, Study
 from spide_scverse._model.settings import Settings
-from spide_scverse._model.study import Contrast, Study
 from spide_scverse._stats.components import scoring_step
 
 CPU = torch.device("cpu")
@@ -61,7 +61,7 @@ def terms(estimator, fit, name):
 @pytest.mark.parametrize("gene", ["dim", "bright"])
 def test_matches_glmmtmb(gene, random):
     expected, (estimator, fit) = EXPECTED.get_group((gene, random)), fitted(gene, random)
-    assert fit.converged.all()
+    assert fit.fit.converged.all()
     assert (abs(terms(estimator, fit, "estimate") - expected["estimate"]) < 0.1 * expected["se"]).all()
     np.testing.assert_allclose(terms(estimator, fit, "model_variance") ** 0.5, expected["se"], rtol=0.05)
 

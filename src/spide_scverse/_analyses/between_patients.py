@@ -11,8 +11,7 @@ from spide_scverse._fit.context import Shared
 from spide_scverse._fit.gather import BlockResult, assemble
 from spide_scverse._fit.pseudobulk import pseudobulk, sum_counts
 from spide_scverse._fit.stream import Request, Stream
-from spide_scverse._model.record import Fit, Slopes
-from spide_scverse._model.study import Study
+from spide_scverse._model import Fit, Slopes, Study
 from spide_scverse._stats.across import across_patients
 from spide_scverse._stats.least_squares import Weighted, least_squares
 from spide_scverse._stats.regressions import Regression, unit_design
@@ -52,11 +51,11 @@ def _slopes(study: Study, units: Array, expression: Weighted, niches: Array) -> 
                 coefficients = least_squares(expression, design).coefficients
                 reference[:, number - 1, bandwidth, niche] = coefficients[:, adjusted.shape[1]]
     shape, zeros = (n_genes, -1, n_bandwidths, n_niches), np.zeros((n_genes, n_bandwidths), np.float32)
-    return Slopes(
-        **vars(each_field(join(found, axis=1), lambda values: values.reshape(shape).astype(np.float32))),
-        reference_slope=reference,
-        converged=zeros == 0,
-        dispersion=zeros,
-        working_dispersion=zeros + 1,
-        tile_variance=zeros,
-    )
+    estimates = each_field(join(found, axis=1), lambda values: values.reshape(shape).astype(np.float32))
+    no_cell_fit = {
+        "converged": zeros == 0,
+        "dispersion": zeros,
+        "working_dispersion": zeros + 1,
+        "tile_variance": zeros,
+    }
+    return Slopes(**vars(estimates), reference_slope=reference, **no_cell_fit)

@@ -12,9 +12,7 @@ from spide_scverse._arrays import Array, members
 from spide_scverse._cells.shuffles import shift_on_torus, shuffle_within
 from spide_scverse._fit.driver import fit_cohort
 from spide_scverse._fit.stream import Stream
-from spide_scverse._model.record import Fit
-from spide_scverse._model.settings import Options
-from spide_scverse._model.steps import Calibration, Results, as_json
+from spide_scverse._model import Calibration, Fit, Options, Results, as_json
 from spide_scverse._results.columns import FDR
 from spide_scverse._results.tables import of_test
 from spide_scverse._results.testing import ContrastTest, run_tests
@@ -111,11 +109,6 @@ def _outcome(fit: Fit, test: ContrastTest) -> Outcome:
                 counts = np.isfinite(one.pvalue[genes]).sum(), (one.pvalue[genes] < TAIL_P).sum()
                 rows.append((by, name, fit.sigmas[one.bandwidth], one.inflation(genes), *counts))
     weighted = np.minimum(test.triplets.pvalue / test.weight, 1)
-    return Outcome(
-        pd.DataFrame(rows, columns=["by", "group", "sigma", "lambda", "n_tests", "n_tail"]),
-        [
-            weighted[np.isfinite(weighted) & (band == number)[:, None]].astype(np.float32)
-            for number in range(len(BANDS))
-        ],
-        bool((test.triplets.qvalue <= FDR).any()),
-    )
+    by_band = [weighted[np.isfinite(weighted) & (band == n)[:, None]].astype(np.float32) for n in range(len(BANDS))]
+    groups = pd.DataFrame(rows, columns=["by", "group", "sigma", "lambda", "n_tests", "n_tail"])
+    return Outcome(groups, by_band, bool((test.triplets.qvalue <= FDR).any()))

@@ -14,9 +14,7 @@ from spide_scverse._cells.evidence import Evidence
 from spide_scverse._fit.cell_fit import patient_evidence, working_responses
 from spide_scverse._fit.context import Shared
 from spide_scverse._fit.stream import Request
-from spide_scverse._model.record import Triplet
-from spide_scverse._model.settings import Resources
-from spide_scverse._model.steps import Fitted
+from spide_scverse._model import Fitted, Resources, Triplet
 from spide_scverse._stats.across import across_patients
 from spide_scverse._stats.least_squares import UnitDesign, Weighted, mean_slopes, weigh
 

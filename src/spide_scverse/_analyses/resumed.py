@@ -10,8 +10,7 @@ from spide_scverse._cells.index_cells import IndexCells
 from spide_scverse._cells.transfer import Transfer
 from spide_scverse._fit.plan import IndexPlan, Plan, pilot_of
 from spide_scverse._fit.stream import Stream
-from spide_scverse._model.settings import Resources
-from spide_scverse._model.steps import Fitted
+from spide_scverse._model import Fitted, Resources
 from spide_scverse._run.threads import in_threads
 
 
@@ -22,10 +21,8 @@ def resume(fitted: Fitted, resources: Resources, index: Sequence[int] = (), band
     plans = list(in_threads(partial(_index_plan, fitted, sigmas), numbers, resources.n_jobs))
     receives = np.isin(cohort.cell_type, fit.index.cell_type[list(numbers)]) & (fitted.depth > 0)
     # The genes may have been reordered since, and those that were not fitted renamed.
-    measured, totals = (
-        np.ones((len(fit.units), len(cohort.genes)), bool),
-        np.zeros((len(cohort.types), len(cohort.genes))),
-    )
+    measured = np.ones((len(fit.units), len(cohort.genes)), bool)
+    totals = np.zeros((len(cohort.types), len(cohort.genes)))
     now, then = fitted.columns[fitted.columns >= 0], fit.genes.gene[fitted.columns >= 0]
     measured[:, now], totals[:, now] = fit.measured[:, then], fit.gene_totals[:, then]
     transfer = Transfer.of(cohort, receives, resources.n_jobs) if fit.leakage.by_source.any() else None

@@ -16,10 +16,7 @@ from spide_scverse._fit.context import Context, Genes, Shared
 from spide_scverse._fit.flat import IndexResponses
 from spide_scverse._fit.pseudobulk import pseudobulk, sum_counts
 from spide_scverse._fit.stream import Request, Stream
-from spide_scverse._model.notes import Exclusion
-from spide_scverse._model.record import Estimates, Fit, Status
-from spide_scverse._model.settings import Options, Resources
-from spide_scverse._model.steps import Fitted
+from spide_scverse._model import Estimates, Exclusion, Fit, Fitted, Options, Resources, Status
 from spide_scverse._results.columns import ALPHA, by_pvalue, inference_columns
 from spide_scverse._results.leak_doubt import systematic_correction, unseen_leakage
 from spide_scverse._results.left_out import left_out
@@ -118,14 +115,8 @@ def _niche_tests(
         unseen = unseen_leakage(fit, contrast)[:, None, None]
         z[contrast], sd[contrast] = _standardised(fit.genes.at(slice(None), contrast), tested, unseen)
     genes = {index: fitted.columns[rows[index]] for index in index_types}
-    requests = [
-        Request(
-            index,
-            np.sort(own),
-            partial(_patient_errors, shared=Shared(fit.index.variances[index]), contrasts=contrasts),
-        )
-        for index, own in genes.items()
-    ]
+    work = {index: partial(_patient_errors, Shared(fit.index.variances[index]), contrasts) for index in genes}
+    requests = [Request(index, np.sort(own), work[index]) for index, own in genes.items()]
     with stream.progress("gene sets", genes) as bar:
         for index, blocks in zip(genes, stream.map(requests, bar), strict=True):
             errors, own = np.concatenate(blocks)[genes[index].argsort().argsort()], rows[index]
@@ -140,7 +131,7 @@ def _niche_tests(
                 )
 
 
-def _patient_errors(context: Context, genes: Genes, shared: Shared, contrasts: list[int]) -> Array:
+def _patient_errors(shared: Shared, contrasts: list[int], context: Context, genes: Genes) -> Array:
     """Each patient's part in the error of some contrasts (genes, contrasts, bandwidths, niches, patients)."""
     errors = []
     for evidence in patient_evidence(context, genes, shared):

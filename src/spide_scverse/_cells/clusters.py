@@ -4,6 +4,7 @@ import numpy as np
 
 from spide_scverse._arrays import Array, group_codes, members
 
+# More would not move the centres.
 MAX_CELLS_FITTED = 20_000
 
 

@@ -11,8 +11,10 @@ import torch
 
 from spide_scverse._arrays import Array, chunks
 
+# A table of so many counts per gene, and so many counts at a time, fit a CPU's cache.
 SMALL_COUNTS = 1024
 TALLY_ELEMENTS = 2**19
+# Beyond these, the likelihood is flat.
 MIN_DISPERSION = 1e-3
 MAX_DISPERSION = 1e3
 

@@ -93,13 +93,9 @@ class Tiles:
         first, last, _ = run.indices(len(self.slabs.item))
         cells = slice(*self.start[[first * length, last * length]].tolist())
         by_column = (cells.stop - cells.start) * torch.arange(n_columns, device=values.device)[:, None] - cells.start
-        sums = embedding_bag(
-            self.slot[cells].repeat(n_columns),
-            values.flatten(0, 1),
-            (self.device_start[first * length : last * length] + by_column).flatten(),
-            mode="sum",
-            per_sample_weights=self.columns[:n_columns, cells].flatten(),
-        )
+        slots, weights = self.slot[cells].repeat(n_columns), self.columns[:n_columns, cells].flatten()
+        starts = (self.device_start[first * length : last * length] + by_column).flatten()
+        sums = embedding_bag(slots, values.flatten(0, 1), starts, mode="sum", per_sample_weights=weights)
         return sums.view(n_columns, last - first, length, -1)
 
 

@@ -7,6 +7,7 @@ from scipy.spatial import KDTree
 
 from spide_scverse._arrays import Array, bounds, group_codes
 
+# A smaller piece is debris, and a narrower gap is a vessel or a tear.
 MIN_ISLAND_CELLS = 50
 MIN_GAP_UM = 50
 MIN_GAP_SPACINGS = 6

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from spide_scverse._arrays import Array, group_codes, group_means, per_group
-from spide_scverse._model.cohort import Cohort
+from spide_scverse._model import Cohort
 
 # Below this, what varies is the error of the kernel's grid.
 MIN_NICHE_SD = 1e-3

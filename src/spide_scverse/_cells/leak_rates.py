@@ -14,8 +14,7 @@ from torch import Tensor
 
 from spide_scverse._arrays import Array, group_codes, group_means, members, shares
 from spide_scverse._cells.transfer import Transfer
-from spide_scverse._model.cohort import Cohort
-from spide_scverse._model.record import Leakage
+from spide_scverse._model import Cohort, Leakage
 
 # The second round allows for what the neighbours have themselves received.
 ROUNDS = 2

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from spide_scverse._arrays import Array, bounds, group_codes, members, per_group
-from spide_scverse._model.comparison import Comparison
+from spide_scverse._model import Comparison
 
 # Enough pools to estimate a dispersion from, in all and in each group.
 MIN_POOLS, POOLS_PER_GROUP = 100, 4

@@ -15,9 +15,11 @@ from torch import Tensor
 from spide_scverse._arrays import Array, group_means, per_group
 from spide_scverse._cells.dispersion import MAX_DISPERSION, MIN_DISPERSION
 
+# Steps in the log variances are noisy far from the optimum, so they are many and short.
 MAX_STEPS = 60
 TOLERANCE = 0.01
 MAX_LOG_STEP = 1.0
+# The distance between two cells of a knot, over their RMS distance from its centre.
 KNOT_SPREAD = 1.1
 VARIANCE_BOUNDS = (1e-5, 25)
 DISPERSION_BOUNDS = (MIN_DISPERSION, MAX_DISPERSION)

@@ -5,7 +5,7 @@ import torch
 from scipy import sparse
 
 from spide_scverse._arrays import Array
-from spide_scverse._model.cohort import Counts
+from spide_scverse._model import Counts
 
 
 def libraries(counts: Counts, is_gene: Array) -> Array:

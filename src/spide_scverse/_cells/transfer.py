@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from spide_scverse._arrays import Array, chunks
-from spide_scverse._model.cohort import Cohort
+from spide_scverse._model import Cohort
 from spide_scverse._run.threads import largest_first, torch_threads
 
 # More than touch a cell in a plane.

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import zarr
 from scipy import sparse
 
-from spide_scverse._arrays import Array, chunks
+from spide_scverse._arrays import Array, Result, chunks
 from spide_scverse._run.threads import in_threads
 
 # Pieces of a few MB stay in a CPU's cache. Lazy ones are larger, since each read has a fixed cost.
@@ -18,7 +18,6 @@ LAZY_ELEMENTS = 2**23
 MIN_CHUNK_GENES = 16
 # Below this share of a piece's genes, it is quicker to pick them out before they are made dense.
 FEW_GENES = 0.1
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,7 @@ from spide_scverse._data import limits
 from spide_scverse._data.checks import replicates as checks
 from spide_scverse._data.obs import in_natural_order
 from spide_scverse._data.variables import is_labels, reference_first
-from spide_scverse._model.notes import Exclusion, Note
-from spide_scverse._model.settings import Settings
-from spide_scverse._model.study import Contrast, Study
+from spide_scverse._model import Contrast, Exclusion, Note, Settings, Study
 
 # Fewer pairs leave under two degrees of freedom within patients.
 MIN_PAIRS = 3
@@ -61,14 +59,9 @@ def read_design(cells: pd.DataFrame, names: dict[str, str], piece: Array, settin
     matrices = covariate_matrices(observed(cells[complete][per_cell]), names)
     cell_columns = np.zeros((len(cells), sum(matrix.shape[1] for matrix in matrices.values())))
     cell_columns[complete] = np.column_stack([cell_columns[complete, :0], *matrices.values()])
-    notes = [
-        Note(
-            "patient covariate" if name in per_patient else "cell covariate",
-            [names[name]],
-            cells[name].nunique() if is_labels(cells[name]) else None,
-        )
-        for name in covariates
-    ]
+    kinds = dict.fromkeys(per_patient, "patient covariate") | dict.fromkeys(per_cell, "cell covariate")
+    n_levels = {name: cells[name].nunique() for name in covariates if is_labels(cells[name])}
+    notes = [Note(kinds[name], [names[name]], n_levels.get(name)) for name in covariates]
     notes += [Note("paired", [contrast.name]) for contrast in study.contrasts if contrast.paired]
     missing = _missing(cells[piece >= 0], names)
     return StudyCells(settings, study, unit, stratum, cell_columns, list(matrices), missing, notes)

@@ -9,7 +9,7 @@ from anndata import AnnData
 
 from spide_scverse._arrays import Array
 from spide_scverse._messages import listed, require_known
-from spide_scverse._model.notes import Exclusion
+from spide_scverse._model import Exclusion
 
 CONTROL_PROBE = re.compile(
     r"NegPrb|Negative[-_ ]?\d|NegControl|SystemControl|FalseCode|Blank[-_ \d]|(Unassigned|Deprecated)Codeword"

@@ -9,17 +9,11 @@ from anndata import AnnData
 from spide_scverse._arrays import Array, group_codes, per_group
 from spide_scverse._cells.survey import libraries
 from spide_scverse._data import limits
-from spide_scverse._data.checks.labels import check_labels
+from spide_scverse._data.checks import replicates
 from spide_scverse._data.checks.raw_counts import checked_counts
-from spide_scverse._data.checks.replicates import (
-    check_condition_within_sections,
-    check_one_patient_per_section,
-    check_one_unit_per_patient,
-    check_something_to_test,
-)
 from spide_scverse._data.design import read_design
 from spide_scverse._data.features import read_features
-from spide_scverse._data.obs import labels
+from spide_scverse._data.obs import check_labels, labels
 from spide_scverse._data.sections import are_spatial_blocks
 from spide_scverse._data.stored import store
 from spide_scverse._data.stored.current import (
@@ -32,12 +26,7 @@ from spide_scverse._data.stored.current import (
 from spide_scverse._data.tissue import piece_codes, read_labels
 from spide_scverse._data.variables import is_labels, read_sizes, read_variables
 from spide_scverse._messages import listed, require_known
-from spide_scverse._model.cohort import Cohort
-from spide_scverse._model.niche import names_of
-from spide_scverse._model.notes import Exclusion, Note
-from spide_scverse._model.record import Fit
-from spide_scverse._model.settings import Settings
-from spide_scverse._model.steps import Fitted
+from spide_scverse._model import Cohort, Exclusion, Fit, Fitted, Note, Settings, names_of
 
 
 @dataclass(frozen=True)
@@ -73,19 +62,21 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int, is_ne
     piece = piece_codes(position)
     if are_spatial_blocks(adata, settings.sample_key):
         notes = [Note("spatial blocks")]
-        check_condition_within_sections(variables.assign(section=piece)[piece >= 0], names)
+        replicates.check_condition_within_sections(variables.assign(section=piece)[piece >= 0], names)
     else:
         notes = []
-        check_one_patient_per_section(variables.assign(section=section), settings.sample_key, info.library_key)
+        replicates.check_one_patient_per_section(
+            variables.assign(section=section), settings.sample_key, info.library_key
+        )
     design = read_design(variables, names, piece, settings)
     study = design.study
     if not settings.rules.compares_within_patients:
-        check_one_unit_per_patient(study.units["sample"], settings.method)
+        replicates.check_one_unit_per_patient(study.units["sample"], settings.method)
     limits.EVIDENCE.check(len(study.units) * len(info.niches) ** 2, "This design")
     n_columns = 1 + study.covariates.shape[1] + max((c.design.shape[1] for c in study.contrasts), default=0)
     limits.COEFFICIENTS.check(n_columns * len(info.niches), "This design")
     if is_new:
-        check_something_to_test(study, design.settings)
+        replicates.check_something_to_test(study, design.settings)
 
     counts, is_normalised = checked_counts(adata, settings.layer, n_jobs, allow_normalised=settings.is_linear)
     cohort = Cohort(
@@ -107,24 +98,11 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int, is_ne
         study=study,
     )
     unlabelled = {info.cluster_key: cell_type.isna(), info.library_key: section.isna() & ~cell_type.isna()}
-    exclusions = [
-        *(
-            Exclusion("cells", f"no value in obs[{name!r}]", n_cells=int(lacks.sum()))
-            for name, lacks in unlabelled.items()
-            if lacks.any()
-        ),
-        *design.exclusions,
-        *features.exclusions,
-    ]
-    return Reading(
-        cohort,
-        design.settings,
-        position,
-        design.cell_covariates,
-        exclusions,
-        notes + design.notes,
-        labels_fingerprint(variables, position),
-    )
+    n_cells = {name: int(lacks.sum()) for name, lacks in unlabelled.items() if lacks.any()}
+    exclusions = [Exclusion("cells", f"no value in obs[{name!r}]", n_cells=n) for name, n in n_cells.items()]
+    exclusions += design.exclusions + features.exclusions
+    notes, checksum = notes + design.notes, labels_fingerprint(variables, position)
+    return Reading(cohort, design.settings, position, design.cell_covariates, exclusions, notes, checksum)
 
 
 def read_fitted(adata: AnnData, key: str, layer: str | None, n_jobs: int, genes: list[str] | None = None) -> Fitted:

@@ -9,13 +9,11 @@ from anndata import AnnData
 
 from spide_scverse._arrays import Array, group_codes, group_means
 from spide_scverse._data import limits
-from spide_scverse._data.checks.labels import check_labels
 from spide_scverse._data.design import covariate_matrices, observed
-from spide_scverse._data.obs import labels
+from spide_scverse._data.obs import check_labels, labels
 from spide_scverse._data.variables import read_covariates, reference_first
 from spide_scverse._messages import listed
-from spide_scverse._model.comparison import Comparison
-from spide_scverse._model.notes import Exclusion
+from spide_scverse._model import Comparison, Exclusion
 
 REST = "rest"
 

@@ -18,8 +18,7 @@ from spide_scverse._data.coordinates import from_obsm
 from spide_scverse._data.obs import fingerprint, labels, text, texts
 from spide_scverse._data.sections import read_sections
 from spide_scverse._messages import require_known
-from spide_scverse._model.niche import Niche
-from spide_scverse._model.notes import Note
+from spide_scverse._model import Niche, Note
 from spide_scverse._run.threads import largest_first
 
 

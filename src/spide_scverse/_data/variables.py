@@ -9,8 +9,9 @@ from spide_scverse._arrays import Array
 from spide_scverse._data import limits
 from spide_scverse._data.obs import as_labels, column, identifiers, in_natural_order, labels
 from spide_scverse._messages import listed, require_known
-from spide_scverse._model.settings import Settings
+from spide_scverse._model import Settings
 
+# More distinct integers than this are amounts, not the codes of groups.
 MAX_INTEGER_CODES = 12
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from spide_scverse._arrays import Array, members
 from spide_scverse._cells.evidence import MIN_OWN_SHARE
-from spide_scverse._model.record import Estimates, Fit, Status
+from spide_scverse._model import Estimates, Fit, Status
 from spide_scverse._run.threads import largest_first
 from spide_scverse._stats.centring import typical
 

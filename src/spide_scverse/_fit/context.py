@@ -8,8 +8,7 @@ from torch import Tensor
 
 from spide_scverse._arrays import Array, each_field
 from spide_scverse._cells.index_cells import IndexCells
-from spide_scverse._model.settings import Settings
-from spide_scverse._model.study import Study
+from spide_scverse._model import Settings, Study
 from spide_scverse._stats.least_squares import UnitDesign
 from spide_scverse._stats.regressions import condition_regression, pooled_regression, unit_design
 

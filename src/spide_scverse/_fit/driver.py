@@ -18,7 +18,7 @@ from spide_scverse._fit.methods.estimator import PatientEvidence
 from spide_scverse._fit.plan import IndexPlan
 from spide_scverse._fit.pseudobulk import Totals
 from spide_scverse._fit.stream import Request, Stream
-from spide_scverse._model.record import Fit, Slopes
+from spide_scverse._model import Fit, Slopes
 from spide_scverse._stats.across import to_numpy
 from spide_scverse._stats.least_squares import mean_slopes
 
@@ -28,12 +28,10 @@ def fit_cohort(stream: Stream) -> Fit:
     pilots = [_pilot(number, index, stream.contexts[number]) for number, index in enumerate(plan.index)]
     with stream.progress("fit", dict(enumerate(index.fitted for index in plan.index))) as bar:
         firsts = [first for (first,) in stream.map(pilots, bar)]
-        others = [
-            Request(
-                number, np.setdiff1d(index.fitted, first.totals.genes), partial(estimate_genes, shared=first.shared)
-            )
-            for number, (index, first) in enumerate(zip(plan.index, firsts, strict=True))
-        ]
+        others = []
+        for number, (index, first) in enumerate(zip(plan.index, firsts, strict=True)):
+            genes = np.setdiff1d(index.fitted, first.totals.genes)
+            others.append(Request(number, genes, partial(estimate_genes, shared=first.shared)))
         results = [[first, *rest] for first, rest in zip(firsts, stream.map(others, bar), strict=True)]
     return centred(assemble(stream, results), stream.resources.n_jobs)
 
@@ -48,9 +46,9 @@ def estimate_genes(context: Context, genes: Genes, shared: Shared) -> BlockResul
             Slopes(
                 **vars(each_field(tested, lambda values: values[..., -n_niches:].astype(np.float32))),
                 reference_slope=_reference_slopes(context, evidence),
-                converged=evidence.converged.cpu().numpy(),
-                dispersion=to_numpy(evidence.dispersion),
-                working_dispersion=to_numpy(evidence.working_dispersion),
+                converged=evidence.fit.converged.cpu().numpy(),
+                dispersion=to_numpy(evidence.fit.dispersion),
+                working_dispersion=to_numpy(evidence.fit.working_dispersion),
                 tile_variance=to_numpy(evidence.tile_variance),
             )
         )
@@ -64,7 +62,7 @@ def estimate_genes(context: Context, genes: Genes, shared: Shared) -> BlockResul
 def _reference_slopes(context: Context, evidence: PatientEvidence) -> Array:
     """The mean slopes in the reference arm of each contrast that has one (genes, contrasts, niches)."""
     cells, contrasts = context.cells, context.study.contrasts
-    slopes = np.full((len(evidence.converged), len(contrasts), cells.n_niches), np.nan, np.float32)
+    slopes = np.full((len(evidence.fit.converged), len(contrasts), cells.n_niches), np.nan, np.float32)
     for number, contrast in enumerate(contrasts):
         if contrast.is_arm_difference:
             arm = context.tensor(contrast.reference[cells.units])

@@ -9,7 +9,7 @@ import numpy as np
 from spide_scverse._arrays import Array, each_field, join
 from spide_scverse._fit.centres import centre
 from spide_scverse._fit.context import Context
-from spide_scverse._model.record import MAX_LEAKED_SHARE, MAX_MODEL_VARIANCE, Estimates, GeneFits
+from spide_scverse._model import MAX_LEAKED_SHARE, MAX_MODEL_VARIANCE, Estimates, GeneFits
 from spide_scverse._stats.across import across_patients
 from spide_scverse._stats.least_squares import Weighted
 from spide_scverse._stats.regressions import condition_regression, unit_design

@@ -14,10 +14,7 @@ from spide_scverse._fit.context import Shared
 from spide_scverse._fit.flat import IndexResponses, overall_responses
 from spide_scverse._fit.pseudobulk import Totals, pseudobulk
 from spide_scverse._fit.stream import Stream
-from spide_scverse._model.cohort import Cohort
-from spide_scverse._model.niche import names_of
-from spide_scverse._model.record import Estimates, Fit, GeneFits, IndexFits, Slopes
-from spide_scverse._model.study import Study
+from spide_scverse._model import Cohort, Estimates, Fit, GeneFits, IndexFits, Slopes, Study, names_of
 from spide_scverse._run.threads import torch_threads
 from spide_scverse._stats.regressions import condition_regression
 

@@ -10,8 +10,7 @@ from spide_scverse._arrays import Array
 from spide_scverse._cells.leak_rates import estimate_leakage
 from spide_scverse._cells.transfer import Transfer
 from spide_scverse._fit.plan import Plan, drawn_by_name
-from spide_scverse._model.cohort import Cohort, Counts
-from spide_scverse._model.settings import Settings
+from spide_scverse._model import Cohort, Counts, Settings
 
 # Enough markers to tell the sources apart, and no one gene's habits from its type's.
 MARKERS, MARKERS_PER_TYPE = 64, 4

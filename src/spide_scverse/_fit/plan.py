@@ -12,10 +12,7 @@ from spide_scverse._cells.survey import depths_and_detection, libraries, librari
 from spide_scverse._cells.transfer import Transfer
 from spide_scverse._fit.panel import MIN_GENES, check_enough_genes, counts_outside, measured_genes
 from spide_scverse._messages import listed
-from spide_scverse._model.cohort import Cohort
-from spide_scverse._model.notes import Exclusion
-from spide_scverse._model.record import Leakage
-from spide_scverse._model.settings import Settings
+from spide_scverse._model import Cohort, Exclusion, Leakage, Settings
 from spide_scverse._run.threads import largest_first
 from spide_scverse._stats.centring import FADE_GENES, FADE_PICKED_GENES
 

@@ -59,10 +59,8 @@ def pseudobulk(context: Context, totals: Totals, pilot: Array) -> tuple[Weighted
         correction = _log_expression(counts, depth, 0 * leaked)[0] / own - value
     information = torch.tensor(precision, dtype=torch.float64)[..., None, None]
     weighted, weighted_correction = (information[..., 0] * torch.tensor(v)[..., None] for v in (value, correction))
-    design, chosen = (
-        unit_design(pooled_regression(context.study, cells.units)),
-        np.isin(totals.genes, pilot).nonzero()[0],
-    )
+    design = unit_design(pooled_regression(context.study, cells.units))
+    chosen = np.isin(totals.genes, pilot).nonzero()[0]
     variance = slope_variance(information, weighted, design, torch.tensor(chosen))
     return weigh(information, weighted, variance, weighted_correction), variance.item()
 

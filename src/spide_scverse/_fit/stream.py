@@ -4,22 +4,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, islice
-from typing import Generic, TypeVar
+from typing import Generic
 
 import numpy as np
 import pandas as pd
 import torch
 from tqdm import tqdm
 
-from spide_scverse._arrays import Array, chunks
+from spide_scverse._arrays import Array, Result, chunks
 from spide_scverse._cells.index_cells import IndexCells
 from spide_scverse._cells.survey import sums_of_runs
 from spide_scverse._fit.context import Context, Genes
 from spide_scverse._fit.leakage import CountSource, Piece
 from spide_scverse._fit.plan import Plan
 from spide_scverse._messages import listed
-from spide_scverse._model.cohort import Cohort
-from spide_scverse._model.settings import Resources, Settings
+from spide_scverse._model import Cohort, Resources, Settings
 from spide_scverse._run.device import block_size, shrinking_blocks
 from spide_scverse._run.scheduler import Task, progress_bar, run_tasks
 
@@ -29,7 +28,6 @@ UNSEEN = (
     "A Dask worker read other counts than this process did, so it does not see the same store. Open the store by an "
     "absolute path on a file system that all the workers share, or load the counts into memory."
 )
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,15 @@
-"""The cohort as plain arrays."""
+"""The cohort and the design of its study, as plain arrays."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
-from spide_scverse._arrays import Array
+from spide_scverse._arrays import Array, Result
 from spide_scverse._model.niche import Niche
-from spide_scverse._model.study import Study
-
-Result = TypeVar("Result")
 
 
 class Counts(Protocol):
@@ -32,6 +30,29 @@ class Counts(Protocol):
 
     def read(self, cells: Array, genes: Array) -> Array:
         """The dense counts of some cells and ascending genes, in one pass."""
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """One coefficient of the condition."""
+
+    name: str
+    design: Array  # (units, columns): the condition's columns, with this coefficient's last
+    reference: Array  # (units,) mask of the reference arm; both arms are empty for a continuous condition
+    other: Array  # (units,) mask
+    paired: bool
+    scale: float = 1.0  # the units of a continuous condition in one unit of its column
+    is_arm_difference: bool = True
+
+
+@dataclass(frozen=True)
+class Study:
+    """A unit is a patient, split further where the condition or a section-level covariate varies within them."""
+
+    units: pd.DataFrame  # `sample`, `condition` and `group`, as text
+    patient: Array  # (units,)
+    covariates: Array  # (units, columns)
+    contrasts: tuple[Contrast, ...]
 
 
 @dataclass(frozen=True)

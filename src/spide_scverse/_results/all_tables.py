@@ -5,9 +5,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from spide_scverse._model.record import Fit
-from spide_scverse._model.settings import Options
-from spide_scverse._model.steps import Results
+from spide_scverse._model import Fit, Options, Results
 from spide_scverse._results.flat_tables import celltype_table, overall_table
 from spide_scverse._results.tables import inflation_table, of_test, tier_tables
 from spide_scverse._results.testing import run_tests

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from spide_scverse._arrays import Array, labelled
-from spide_scverse._model.record import Fit
+from spide_scverse._model import Fit
 from spide_scverse._stats.combining import signed_statistic
 from spide_scverse._stats.fdr import benjamini_hochberg
 

@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 
 from spide_scverse._arrays import each_field, labelled
-from spide_scverse._model.record import Estimates, Fit
-from spide_scverse._model.settings import Options
+from spide_scverse._model import Estimates, Fit, Options
 from spide_scverse._results.columns import ALPHA, by_pvalue, contrast_labels, inference_columns
 from spide_scverse._results.leak_doubt import leak_columns
 from spide_scverse._results.one_bandwidth import tested_index_types

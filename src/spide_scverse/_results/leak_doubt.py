@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from spide_scverse._arrays import Array, labelled
-from spide_scverse._model.niche import counted_types
-from spide_scverse._model.record import Estimates, Fit
+from spide_scverse._model import Estimates, Fit, counted_types
 from spide_scverse._stats.combining import MEDIAN_CHI_SQUARED
 
 # The SD between genes of what the correction should have been, as a share of it, is learned from the genes that it

@@ -6,9 +6,7 @@ import numpy as np
 import pandas as pd
 
 from spide_scverse._arrays import Array
-from spide_scverse._model.notes import Exclusion
-from spide_scverse._model.record import Fit, Status
-from spide_scverse._model.steps import FitInfo
+from spide_scverse._model import Exclusion, Fit, FitInfo, Status
 
 COLUMNS = ["kind", "name", "index_type", "niche_type", "contrast", "n_cells", "reason"]
 MOSTLY_LEAKED = "almost no counts of its own: they leaked in from other types"

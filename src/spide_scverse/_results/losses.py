@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from spide_scverse._arrays import Array
-from spide_scverse._model.record import Fit, Status
+from spide_scverse._model import Fit, Status
 from spide_scverse._results.left_out import MOSTLY_LEAKED, REASONS
 
 MIN_SHARE_TESTED = 0.5

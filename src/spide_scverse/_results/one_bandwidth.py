@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from spide_scverse._arrays import Array
-from spide_scverse._model.record import Fit, Status
-from spide_scverse._model.settings import Options
+from spide_scverse._model import Fit, Options, Status
 from spide_scverse._results.leak_doubt import unseen_leakage
 from spide_scverse._results.posterior import Posterior
 from spide_scverse._stats.combining import inflation

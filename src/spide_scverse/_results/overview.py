@@ -8,9 +8,7 @@ import pandas as pd
 from scipy.special import ndtri
 
 from spide_scverse._messages import listed
-from spide_scverse._model.notes import Note
-from spide_scverse._model.record import Fit
-from spide_scverse._model.steps import Calibration, FitInfo, Results
+from spide_scverse._model import Calibration, Fit, FitInfo, Note, Results
 from spide_scverse._results.columns import FDR
 from spide_scverse._results.losses import lost_responses, lost_triplets
 

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from spide_scverse._arrays import Array
-from spide_scverse._model.record import Estimates, Fit
+from spide_scverse._model import Estimates, Fit
 from spide_scverse._results.leak_doubt import doubted
 from spide_scverse._stats.centring import centre_variance
 from spide_scverse._stats.moderation import Triplets, VariancePosterior

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from spide_scverse._arrays import labelled
-from spide_scverse._model.record import Fit
+from spide_scverse._model import Fit
 from spide_scverse._results.columns import ALPHA, by_pvalue, contrast_labels, inference_columns
 from spide_scverse._results.leak_doubt import leak_columns, source_columns
 from spide_scverse._results.one_bandwidth import BandwidthTest
@@ -110,15 +110,14 @@ def _rolled_up(fit: Fit, test: ContrastTest, triplets: pd.DataFrame) -> Iterator
 
 def _inflation(fit: Fit, contrast: int, test: BandwidthTest) -> pd.DataFrame:
     index, type_cells = np.arange(len(fit.index_names)), fit.type_cells[fit.index.cell_type]
-    return pd.DataFrame(
-        {
-            "index_type": labelled(index, fit.index_names),
-            "contrast": contrast_labels(fit, contrast, len(index)),
-            "sigma": fit.sigmas[test.bandwidth],
-            "lambda": [test.inflation(fit.genes.index == number) for number in index],
-            "n_tests": np.bincount(fit.genes.index, np.isfinite(test.pvalue).sum(1)).astype(int),
-            "n_cells": type_cells.sum(1),
-            "n_samples": fit.patients(type_cells > 0),
-            "n_samples_min_cells": fit.n_contributing,
-        }
-    )
+    columns = {
+        "index_type": labelled(index, fit.index_names),
+        "contrast": contrast_labels(fit, contrast, len(index)),
+        "sigma": fit.sigmas[test.bandwidth],
+        "lambda": [test.inflation(fit.genes.index == number) for number in index],
+        "n_tests": np.bincount(fit.genes.index, np.isfinite(test.pvalue).sum(1)).astype(int),
+        "n_cells": type_cells.sum(1),
+        "n_samples": fit.patients(type_cells > 0),
+        "n_samples_min_cells": fit.n_contributing,
+    }
+    return pd.DataFrame(columns)

@@ -7,8 +7,7 @@ from functools import partial
 import numpy as np
 
 from spide_scverse._arrays import Array, members
-from spide_scverse._model.record import Fit
-from spide_scverse._model.settings import Options
+from spide_scverse._model import Fit, Options
 from spide_scverse._results.one_bandwidth import BandwidthTest
 from spide_scverse._run.threads import torch_threads
 from spide_scverse._stats.combining import brown, cauchy, signed_statistic, squared_correlations

@@ -5,9 +5,10 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
-from typing import TypeVar
 
 import torch
+
+from spide_scverse._arrays import Result
 
 # Narrower blocks are all overhead, and wider ones gain nothing.
 MIN_BLOCK_GENES = 8
@@ -18,7 +19,6 @@ CPU_BLOCK_ELEMENTS = 2**24
 CUDA_BYTES_PER_ELEMENT = 32
 # One thread prepares its block while the other's runs.
 CUDA_THREADS = 2
-Result = TypeVar("Result")
 _lock = threading.Lock()
 _precisions_before: list[list[str]] = []
 

@@ -4,22 +4,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from operator import methodcaller
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol
 from uuid import uuid4
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
-from spide_scverse._arrays import Array
-from spide_scverse._model.settings import Resources
+from spide_scverse._arrays import Array, Result
+from spide_scverse._model import Resources
 from spide_scverse._run.device import CUDA_THREADS, full_precision
 from spide_scverse._run.threads import torch_threads
 
 # Few passes over counts on disk, in a modest share of a laptop's memory.
 BYTES_PER_READ = 2**29
 BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
-Result = TypeVar("Result")
 
 
 class Source(Protocol):

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 
 import torch
 
+from spide_scverse._arrays import Result
+
 # With fewer, the calls are too short to let go for long.
 MIN_ROWS_FOR_A_THREAD = 1000
 Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item], n_jobs: int) -> Iterator[Result]:

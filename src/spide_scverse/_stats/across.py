@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from spide_scverse._arrays import Array, join
-from spide_scverse._model.record import Estimates
+from spide_scverse._model import Estimates
 from spide_scverse._stats.least_squares import UnitDesign, Weighted, gene_chunks, least_squares, per_patient, regress
 
 

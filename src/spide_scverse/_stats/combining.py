@@ -1,7 +1,6 @@
 """From p-values to combined p-values, statistics and the inflation factor."""
 
 import numpy as np
-import pandas as pd
 from scipy import special
 
 from spide_scverse._arrays import Array
@@ -20,9 +19,7 @@ def student_pvalue(estimate: Array, variance: Array, df: Array) -> Array:
 
 def student_errors(variance: Array, df: Array, alpha: Array | float) -> tuple[Array, Array]:
     """Standard errors, and the half-widths of intervals at level 1 - alpha."""
-    # Quantiles are slow, and five digits of the df leave few distinct ones.
-    code, distinct = pd.factorize(np.exp(np.log(df, dtype=float).round(4)) + 1j * alpha, use_na_sentinel=False)
-    return np.sqrt(variance), -special.stdtrit(distinct.real, distinct.imag / 2)[code] * np.sqrt(variance)
+    return np.sqrt(variance), -special.stdtrit(df, alpha / 2) * np.sqrt(variance)
 
 
 def cauchy(pvalues: Array) -> Array:

@@ -6,7 +6,7 @@ variance could be, given that estimate and the distribution of variances over al
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -17,8 +17,10 @@ from torch import Tensor
 from spide_scverse._arrays import Array, chunks, group_codes, group_means
 from spide_scverse._stats.combining import MIN_PVALUE, student_errors, student_pvalue
 
+# True variances over predicted ones, in steps of a fifth. FAR_TAIL keeps two triplets' worth on the large ones.
 GRID = np.geomspace(0.1, 300, 48)
 FAR_TAIL = 2 * (GRID >= 0.8) / GRID / ((GRID >= 0.8) / GRID).sum()
+# Enough to learn a prior's tail from.
 TRIPLETS_PER_STRATUM = 1500
 MAX_STRATA = 4
 EM_STEPS = 40
@@ -72,14 +74,8 @@ class VariancePosterior:
         return cls(scale, triplets.sandwich_variance, triplets.df, triplets.tail_df, stratum, priors, trust)
 
     def __getitem__(self, rows: Array | slice) -> Self:
-        per_triplet = (
-            self.scale[rows],
-            self.sandwich_variance[rows],
-            self.df[rows],
-            self.tail_df[rows],
-            self.stratum[rows],
-        )
-        return type(self)(*per_triplet, self.priors, self.trust)
+        per_triplet = "scale", "sandwich_variance", "df", "tail_df", "stratum"
+        return replace(self, **{name: getattr(self, name)[rows] for name in per_triplet})
 
     def pvalue(self, estimate: Array) -> Array:
         """Each estimate is first drawn in from its t tail to the normal one."""
@@ -155,16 +151,9 @@ def _predicted_variance(triplets: Triplets) -> Array:
     others = totals(triplets.gene) - gene_in_type, pair - own * learned
     size = np.log(triplets.model_variance)
     size -= size[learned].mean()
-    features = np.column_stack(
-        [
-            np.ones(len(excess)),
-            *(total / (n + 1) for total, n in others),
-            size,
-            size**2,
-            np.log(triplets.mean_count),
-            np.sqrt(triplets.tile_variance),
-        ]
-    )
+    of_others = (total / (n + 1) for total, n in others)
+    of_gene = np.log(triplets.mean_count), np.sqrt(triplets.tile_variance)
+    features = np.column_stack([np.ones(len(excess)), *of_others, size, size**2, *of_gene])
     known = features[learned]
     gram, moments, used = known.T @ known, known.T @ excess[learned], np.ones(known.shape[1], bool)
     # A mean that leaves the triplet out falls as the triplet rises, so a negative coefficient would read its own noise.

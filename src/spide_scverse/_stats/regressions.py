@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from spide_scverse._arrays import Array, group_codes, group_means
-from spide_scverse._model.study import Contrast, Study
+from spide_scverse._model import Contrast, Study
 from spide_scverse._stats.least_squares import UnitDesign
 
 # Adjusting costs a seventh of the true calls, so it is kept for arms that clearly differ.

@@ -6,7 +6,7 @@ from math import factorial, prod
 import numpy as np
 
 from spide_scverse._arrays import Array, group_codes, members, per_group, permute_within
-from spide_scverse._model.study import Contrast, Study
+from spide_scverse._model import Contrast, Study
 
 
 def relabelled_contrasts(rng: np.random.Generator, study: Study, stratum: Array, n: int) -> list[list[Contrast]]:
@@ -32,10 +32,8 @@ def relabelled_contrasts(rng: np.random.Generator, study: Study, stratum: Array,
     while len(donors) < min(n + 1, n_labellings):
         order = permute_within(rng, group)
         donors.setdefault(identity(labels[order]), unit_of_item[order][item])
-    return [
-        [
-            replace(c, design=c.design[donor], reference=c.reference[donor], other=c.other[donor])
-            for c in study.contrasts
-        ]
-        for donor in list(donors.values())[1:]
-    ]
+
+    def relabelled(c: Contrast, donor: Array) -> Contrast:
+        return replace(c, design=c.design[donor], reference=c.reference[donor], other=c.other[donor])
+
+    return [[relabelled(contrast, donor) for contrast in study.contrasts] for donor in list(donors.values())[1:]]

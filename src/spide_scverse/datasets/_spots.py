@@ -39,10 +39,8 @@ def draw_regions(
             columns.append(sparse.csr_matrix(rng.poisson(np.exp(log_mean.clip(max=9)) * noise).astype(np.int32)))
         blocks.append(sparse.hstack(columns, format="csr"))
 
-    names, genes_named = (
-        np.array([f"region_{r}" for r in range(n_regions)]),
-        np.array([f"gene_{g}" for g in range(n_genes)]),
-    )
+    names = np.array([f"region_{r}" for r in range(n_regions)])
+    genes_named = np.array([f"gene_{g}" for g in range(n_genes)])
     labels = {
         "section": np.repeat([f"S{s}" for s in range(n_sections)], n_spots),
         "region": names[np.concatenate(regions)],

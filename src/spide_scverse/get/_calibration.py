@@ -3,19 +3,14 @@ import pandas as pd
 from spide_scverse._data.checks.arguments import choose_test
 from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.stored import store
-from spide_scverse._docstrings import shared_parameters
+from spide_scverse._docstrings import documented
 
 
-@shared_parameters
+@documented(after="tl.calibrate")
 def calibration(
     data: Data, *, test: str | None = None, table_key: str | None = None, key: str = "spide"
 ) -> pd.DataFrame:
     """How a test behaved under the shuffle null, per index type and per expression band.
-
-    Parameters
-    ----------
-    data
-        An AnnData or a SpatialData on which `tl.calibrate` has run.
 
     Returns
     -------

@@ -3,12 +3,12 @@ import pandas as pd
 from spide_scverse._data.checks.arguments import TESTS
 from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.stored import store
-from spide_scverse._docstrings import shared_parameters
+from spide_scverse._docstrings import documented
 from spide_scverse._messages import require_known
 from spide_scverse._results.left_out import COLUMNS, all_left_out
 
 
-@shared_parameters
+@documented(after="tl.test")
 def excluded(data: Data, *, test: str | None = None, table_key: str | None = None, key: str = "spide") -> pd.DataFrame:
     """Everything that was left out, each with its reason.
 

@@ -4,17 +4,12 @@ import pandas as pd
 from spide_scverse._arrays import labelled
 from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.stored import store
-from spide_scverse._docstrings import shared_parameters
+from spide_scverse._docstrings import documented
 
 
-@shared_parameters
+@documented(after="tl.fit")
 def gene_fits(data: Data, *, table_key: str | None = None, key: str = "spide") -> pd.DataFrame:
     """How the fit of each gene went.
-
-    Parameters
-    ----------
-    data
-        An AnnData or a SpatialData on which `tl.fit` has run.
 
     Returns
     -------
@@ -30,12 +25,11 @@ def gene_fits(data: Data, *, table_key: str | None = None, key: str = "spide") -
     genes = fit.genes
     row, bandwidth = np.nonzero(np.broadcast_to(genes.reported[:, None], genes.converged.shape))
     measures = "converged", "dispersion", "working_dispersion", "tile_variance"
-    return pd.DataFrame(
-        {
-            "gene": labelled(genes.gene[row], fit.gene_names),
-            "index_type": labelled(genes.index[row], fit.index_names),
-            "sigma": fit.sigmas[bandwidth],
-            "mean_count": genes.mean_count[row],
-            **{name: getattr(genes, name)[row, bandwidth] for name in measures},
-        }
-    )
+    columns = {
+        "gene": labelled(genes.gene[row], fit.gene_names),
+        "index_type": labelled(genes.index[row], fit.index_names),
+        "sigma": fit.sigmas[bandwidth],
+        "mean_count": genes.mean_count[row],
+        **{name: getattr(genes, name)[row, bandwidth] for name in measures},
+    }
+    return pd.DataFrame(columns)

@@ -3,10 +3,10 @@ import pandas as pd
 from spide_scverse._data.checks.arguments import choose_test
 from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.stored import store
-from spide_scverse._docstrings import shared_parameters
+from spide_scverse._docstrings import documented
 
 
-@shared_parameters
+@documented(after="tl.test")
 def lambda_by_celltype(
     data: Data, *, test: str | None = None, table_key: str | None = None, key: str = "spide"
 ) -> pd.DataFrame:

@@ -3,18 +3,16 @@ import pandas as pd
 from spide_scverse._data.checks.arguments import one_bandwidth
 from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.stored.current import current_niches, niche_values
-from spide_scverse._docstrings import shared_parameters
-from spide_scverse._model.niche import names_of
+from spide_scverse._docstrings import documented
+from spide_scverse._model import names_of
 
 
-@shared_parameters
+@documented(after="tl.niches")
 def niches(data: Data, *, sigma: float | None = None, table_key: str | None = None, key: str = "spide") -> pd.DataFrame:
     """The niches at one bandwidth, before log1p.
 
     Parameters
     ----------
-    data
-        An AnnData or a SpatialData on which `tl.niches` has run.
     sigma
         The bandwidth; needed where there are several.
 

@@ -7,14 +7,14 @@ from anndata import AnnData
 from spide_scverse._data.checks.arguments import TESTS, check_choices, check_share, choose_test, find_bandwidths
 from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.stored import store
-from spide_scverse._docstrings import shared_parameters
+from spide_scverse._docstrings import documented
 from spide_scverse._messages import require_known
 from spide_scverse._results.all_tables import at_bandwidths
 
 Tier = Literal["triplet", "index", "gene"]
 
 
-@shared_parameters
+@documented(after="tl.test")
 def results(
     data: Data,
     *,

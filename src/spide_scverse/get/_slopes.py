@@ -3,14 +3,14 @@ from anndata import AnnData
 
 from spide_scverse._analyses.patient_slopes import TripletByPatient
 from spide_scverse._data.obs import Data, resolve_table, text
-from spide_scverse._data.one_triplet import find_triplet
 from spide_scverse._data.reading import read_fitted
-from spide_scverse._docstrings import shared_parameters
-from spide_scverse._model.settings import Resources
+from spide_scverse._data.stored.current import find_triplet
+from spide_scverse._docstrings import documented
+from spide_scverse._model import Resources
 from spide_scverse._run.threads import default_threads
 
 
-@shared_parameters
+@documented(after="tl.fit", reads_counts=True)
 def slopes(
     data: Data,
     *,
@@ -27,10 +27,6 @@ def slopes(
 
     Parameters
     ----------
-    data
-        An AnnData or a SpatialData on which `tl.fit` has run, with the same cells and counts.
-    gene, index, niche
-        The triplet.
     contrast
         The contrast that `estimate_without` is for, or `"pooled"`. By default the condition's first, if there is one.
 
@@ -59,8 +55,6 @@ def by_patient(
     sigma: float | None,
     layer: str | None,
 ) -> TripletByPatient:
-    triplet, resources = (
-        find_triplet(adata, key, gene, index, niche, contrast, sigma),
-        Resources(n_jobs=default_threads()),
-    )
+    triplet = find_triplet(adata, key, gene, index, niche, contrast, sigma)
+    resources = Resources(n_jobs=default_threads())
     return TripletByPatient(read_fitted(adata, key, layer, resources.n_jobs, [text(gene)]), triplet, resources)

@@ -4,7 +4,7 @@ import pandas as pd
 
 from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.stored import store
-from spide_scverse._docstrings import shared_parameters
+from spide_scverse._docstrings import documented
 from spide_scverse._results.overview import overview_notes, overview_table
 
 
@@ -19,7 +19,7 @@ class Summary(pd.DataFrame):
         return f"<p>{notes}</p>{self.to_html(float_format='{:.2f}'.format)}"
 
 
-@shared_parameters
+@documented(after="tl.test")
 def summary(data: Data, *, table_key: str | None = None, key: str = "spide") -> pd.DataFrame:
     """The analysis on one screen.
 

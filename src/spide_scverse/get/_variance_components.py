@@ -4,17 +4,12 @@ import pandas as pd
 from spide_scverse._arrays import labelled
 from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.stored import store
-from spide_scverse._docstrings import shared_parameters
+from spide_scverse._docstrings import documented
 
 
-@shared_parameters
+@documented(after="tl.fit")
 def variance_components(data: Data, *, table_key: str | None = None, key: str = "spide") -> pd.DataFrame:
     """How much levels and slopes vary between patients, as the genes of each index type share it.
-
-    Parameters
-    ----------
-    data
-        An AnnData or a SpatialData on which `tl.fit` has run.
 
     Returns
     -------
@@ -28,12 +23,11 @@ def variance_components(data: Data, *, table_key: str | None = None, key: str = 
     """
     fit = store.read_fit(resolve_table(data, table_key), key)
     index, bandwidth, term = np.indices(fit.index.variances.shape).reshape(3, -1)
-    return pd.DataFrame(
-        {
-            "index_type": labelled(index, fit.index_names),
-            "sigma": fit.sigmas[bandwidth],
-            "term": labelled(term.clip(max=1), ["intercept", "slope"]),
-            "niche_type": labelled(term - 1, fit.niche_names),
-            "variance": fit.index.variances.ravel(),
-        }
-    )
+    columns = {
+        "index_type": labelled(index, fit.index_names),
+        "sigma": fit.sigmas[bandwidth],
+        "term": labelled(term.clip(max=1), ["intercept", "slope"]),
+        "niche_type": labelled(term - 1, fit.niche_names),
+        "variance": fit.index.variances.ravel(),
+    }
+    return pd.DataFrame(columns)

@@ -8,15 +8,13 @@ from spide_scverse import get
 from spide_scverse._data.checks.arguments import check_whole
 from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.stored import store
-from spide_scverse._docstrings import shared_parameters
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._rows import Names, chosen_rows
 
 TRIPLET = ["gene", "index_type", "niche_type", "contrast"]
 
 
-@style.plot
-@shared_parameters
+@style.plot(after="tl.test")
 def bandwidths(
     data: Data,
     *,
@@ -65,15 +63,8 @@ def bandwidths(
     image = ax.imshow(stat, cmap="RdBu_r", vmin=-largest, vmax=largest, aspect="auto")
     for row, column in zip(*np.nonzero(np.isfinite(stat)), strict=True):
         colour = "white" if abs(stat[row, column]) > 0.6 * largest else "black"
-        ax.text(
-            column,
-            row,
-            f"{stat[row, column]:.1f}".replace("-", "−"),
-            ha="center",
-            va="center",
-            size="small",
-            color=colour,
-        )
+        label = f"{stat[row, column]:.1f}".replace("-", "−")
+        ax.text(column, row, label, ha="center", va="center", size="small", color=colour)
     ax.figure.colorbar(image, ax=ax, label="Signed statistic", shrink=0.7)
     ax.set_xticks(range(len(sigmas)), [f"{sigma:g}" for sigma in sigmas])
     ax.set_yticks(range(len(labels)), labels, fontsize="small")

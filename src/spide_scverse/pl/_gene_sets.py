@@ -6,14 +6,12 @@ from matplotlib.axes import Axes
 from spide_scverse import get
 from spide_scverse._data.checks.arguments import check_share, check_whole
 from spide_scverse._data.obs import Data
-from spide_scverse._docstrings import shared_parameters
 from spide_scverse._messages import require_known
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._rows import Names, chosen_rows
 
 
-@style.plot
-@shared_parameters
+@style.plot(after="tl.gene_sets")
 def gene_sets(
     data: Data,
     *,
@@ -31,8 +29,6 @@ def gene_sets(
 
     Parameters
     ----------
-    data
-        An AnnData or a SpatialData on which `tl.gene_sets` has run.
     test
         `"condition"`, `"pooled"` or `"celltype"`. By default the first of them that there is.
     index, niche

@@ -1,15 +1,18 @@
 """Labels that keep clear of each other and of the points."""
 
 from itertools import product
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from spide_scverse._arrays import Array
 
+# In points: the gaps to try between a label and its point, and the room around each.
 DISTANCES = (7, 16, 28, 42, 60, 80, 105, 135)
 DIRECTIONS = 16
 MARGIN = 2
+TEXT: dict[str, Any] = {"textcoords": "offset points", "ha": "center", "va": "center", "size": "x-small"}
 
 
 def label_points(ax: Axes, points: Array, labels: list[str], others: Array) -> None:
@@ -19,7 +22,7 @@ def label_points(ax: Axes, points: Array, labels: list[str], others: Array) -> N
     taken = [np.append(at - MARGIN * per_point, at + MARGIN * per_point) for at in ax.transData.transform(others)]
     angles = np.linspace(0, 2 * np.pi, DIRECTIONS, endpoint=False)
     for point, label in zip(points, labels, strict=True):
-        text = ax.annotate(label, point, (0, 0), textcoords="offset points", ha="center", va="center", size="x-small")
+        text = ax.annotate(label, point, (0, 0), **TEXT)
         half, anchor = np.array(text.get_window_extent().size) / 2 + MARGIN * per_point, ax.transData.transform(point)
         text.remove()
         # Outwards first, where a volcano has room.
@@ -30,16 +33,7 @@ def label_points(ax: Axes, points: Array, labels: list[str], others: Array) -> N
             inside = (box[:2] >= frame.min).all() and (box[2:] <= frame.max).all()
             if inside and not ((box[:2] < boxes[:, 2:]) & (box[2:] > boxes[:, :2])).all(1).any():
                 line = {"arrowstyle": "-", "color": "0.6", "linewidth": 0.5, "shrinkA": 0, "shrinkB": 2}
-                ax.annotate(
-                    label,
-                    point,
-                    offset / per_point,
-                    textcoords="offset points",
-                    ha="center",
-                    va="center",
-                    size="x-small",
-                    arrowprops=line,
-                ).set_in_layout(False)
+                ax.annotate(label, point, offset / per_point, arrowprops=line, **TEXT).set_in_layout(False)
                 # The line is taken too, so that no later label lies across it.
                 along = anchor + np.linspace(0, 1, 12)[:, None] * offset
                 taken += [box, *np.hstack([along - 1, along + 1])]

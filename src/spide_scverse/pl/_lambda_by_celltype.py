@@ -7,12 +7,10 @@ from matplotlib.axes import Axes
 
 from spide_scverse import get
 from spide_scverse._data.obs import Data
-from spide_scverse._docstrings import shared_parameters
 from spide_scverse.pl import _style as style
 
 
-@style.plot
-@shared_parameters
+@style.plot(after="tl.test")
 def lambda_by_celltype(
     data: Data,
     *,
@@ -61,26 +59,14 @@ def _draw_points(ax: Axes, table: pd.DataFrame, names: list[str], contrasts: lis
         (series.ngroup() + 0.5) / series.ngroups - 0.5
     )
     for (contrast, sigma), part in series:
-        ax.scatter(
-            part["lambda"],
-            y[part.index],
-            s=20,
-            color=colours[sigmas.index(sigma)],
-            marker=style.MARKERS[contrasts.index(contrast) % len(style.MARKERS)],
-            label=f"σ = {sigma:g} µm" + (f"\n{fill(str(contrast), 30)}" if len(contrasts) > 1 else ""),
-            zorder=2,
-        )
+        colour, marker = colours[sigmas.index(sigma)], style.MARKERS[contrasts.index(contrast) % len(style.MARKERS)]
+        label = f"σ = {sigma:g} µm" + (f"\n{fill(str(contrast), 30)}" if len(contrasts) > 1 else "")
+        ax.scatter(part["lambda"], y[part.index], s=20, color=colour, marker=marker, label=label, zorder=2)
     if "null" in table:
         label = f"range under the {table['null'].dropna().iloc[0]} null"
         ax.hlines(y, table["null_low"], table["null_high"], color="0.75", linewidth=3, label=label, zorder=0.5)
-    ax.legend(
-        loc="upper center",
-        bbox_to_anchor=(0.5, 0),
-        borderaxespad=4.5,
-        ncols=2 if len(contrasts) > 1 else 3 if "null" in table else 4,
-        fontsize="small",
-        columnspacing=1,
-    )
+    n_columns = 2 if len(contrasts) > 1 else 3 if "null" in table else 4
+    style.legend_below(ax, 4.5, ncols=n_columns, columnspacing=1)
 
 
 def _label_rows(ax: Axes, types: pd.DataFrame) -> None:

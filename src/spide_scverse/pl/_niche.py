@@ -4,7 +4,6 @@ from matplotlib.axes import Axes
 from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.sections import read_sections
 from spide_scverse._data.stored.current import one_niche
-from spide_scverse._docstrings import shared_parameters
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._panels import Panels, pieces_of
 from spide_scverse.pl._rows import Names
@@ -12,8 +11,7 @@ from spide_scverse.pl._rows import Names
 SECTIONS = 6
 
 
-@style.plot
-@shared_parameters
+@style.plot(after="tl.niches")
 def niche(
     data: Data,
     *,
@@ -28,10 +26,6 @@ def niche(
 
     Parameters
     ----------
-    data
-        An AnnData or a SpatialData on which `tl.niches` has run.
-    niche
-        The niche type.
     sigma
         The bandwidth; by default the middle one.
     sections

@@ -6,13 +6,11 @@ from matplotlib.lines import Line2D
 from spide_scverse import get
 from spide_scverse._data.checks.arguments import check_share
 from spide_scverse._data.obs import Data
-from spide_scverse._docstrings import shared_parameters
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._rows import chosen_rows
 
 
-@style.plot
-@shared_parameters
+@style.plot(after="tl.test")
 def pairs(
     data: Data,
     *,

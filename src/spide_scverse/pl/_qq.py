@@ -8,7 +8,6 @@ from spide_scverse import get
 from spide_scverse._arrays import middle
 from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.stored import store
-from spide_scverse._docstrings import shared_parameters
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._rows import Names, chosen_rows
 
@@ -16,8 +15,7 @@ POINTS = 200
 LEGEND_ROWS = 16
 
 
-@style.plot
-@shared_parameters
+@style.plot(after="tl.test")
 def qq(
     data: Data,
     *,

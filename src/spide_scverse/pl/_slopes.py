@@ -4,15 +4,13 @@ from scipy.special import ndtri
 
 from spide_scverse import get
 from spide_scverse._data.obs import Data, resolve_table
-from spide_scverse._docstrings import shared_parameters
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._arms import colour_by_arm
 
 MAX_NAMED = 60
 
 
-@style.plot
-@shared_parameters
+@style.plot(after="tl.fit", reads_counts=True)
 def slopes(
     data: Data,
     *,
@@ -26,13 +24,6 @@ def slopes(
     key: str = "spide",
 ) -> Axes:
     """Plot each patient's own slope for one triplet, with its 95% interval.
-
-    Parameters
-    ----------
-    data
-        An AnnData or a SpatialData on which `tl.fit` has run, with the same cells and counts.
-    gene, index, niche
-        The triplet.
 
     Returns
     -------

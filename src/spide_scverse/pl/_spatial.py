@@ -14,9 +14,8 @@ from spide_scverse._data.sections import read_sections
 from spide_scverse._data.stored import store
 from spide_scverse._data.stored.current import current_fit, one_niche
 from spide_scverse._data.variables import read_sizes
-from spide_scverse._docstrings import shared_parameters
 from spide_scverse._messages import require_known
-from spide_scverse._model.settings import Settings
+from spide_scverse._model import Settings
 from spide_scverse._run.threads import default_threads
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._panels import Panels, pieces_of
@@ -25,8 +24,7 @@ from spide_scverse.pl._rows import Names
 MAX_ARMS = 6
 
 
-@style.plot
-@shared_parameters
+@style.plot(after="tl.fit")
 def spatial(
     data: Data,
     *,
@@ -44,10 +42,6 @@ def spatial(
 
     Parameters
     ----------
-    data
-        An AnnData or a SpatialData on which `tl.fit` has run.
-    gene, index, niche
-        The triplet.
     sigma
         The bandwidth; by default the middle one.
     sections
@@ -92,7 +86,7 @@ def spatial(
         panels.contours(density, levels, widths, style.DOWN)
     for level, width in zip(levels, widths, strict=True):
         panels.ax.plot([], [], color=style.DOWN, linewidth=width, label=f"niche density {np.expm1(level):.2g}")
-    panels.ax.legend(loc="upper center", bbox_to_anchor=(0.5, 0), ncols=2, fontsize="small", borderaxespad=0)
+    style.legend_below(panels.ax, 0, ncols=2)
     style.set_title(panels.ax, f"{gene} in {index} near {niche}, {style.bandwidth(sigma)}")
     return panels.ax
 

@@ -1,7 +1,7 @@
 """What the plots share."""
 
-from collections.abc import Callable, Sequence
-from functools import wraps
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import cycle
 from textwrap import fill
 from typing import Any, ParamSpec
@@ -9,11 +9,12 @@ from typing import Any, ParamSpec
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from matplotlib import pyplot
+from matplotlib import pyplot, rcParams
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from spide_scverse._data.obs import column, text
+from spide_scverse._docstrings import documented
 
 # Okabe and Ito's colour-blind safe palette, without its yellow.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -25,22 +26,20 @@ INCHES_PER_LETTER = 0.07
 Arguments = ParamSpec("Arguments")
 
 
-def plot(function: Callable[Arguments, Axes]) -> Callable[Arguments, Axes]:
-    """Draw with users' labels as plain text, whatever dollar signs they hold."""
+def plot(after: str, reads_counts: bool = False) -> Callable[[Callable[Arguments, Axes]], Callable[Arguments, Axes]]:
+    """A `documented` plot, which draws users' labels as plain text whatever dollar signs they hold."""
+    return lambda function: _in_style()(documented(after, reads_counts)(function))
 
-    @wraps(function)
-    def in_style(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Axes:
-        from matplotlib import rcParams
 
-        # rc_context would also undo what a notebook's backend sets as it loads, and no figure would show.
-        before = {name: rcParams[name] for name in STYLE}
-        rcParams.update(STYLE)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            rcParams.update(before)
-
-    return in_style
+@contextmanager
+def _in_style() -> Iterator[None]:
+    # rc_context would also undo what a notebook's backend sets as it loads, and no figure would show.
+    before = {name: rcParams[name] for name in STYLE}
+    rcParams.update(STYLE)
+    try:
+        yield
+    finally:
+        rcParams.update(before)
 
 
 def axes(ax: Axes | None, width: float, height: float) -> Axes:
@@ -72,6 +71,10 @@ def set_title(ax: Axes, *lines: str, letters: int = 55) -> None:
 def legend_beside(ax: Axes, handles: Sequence[Artist], **arguments: Any) -> None:
     """Left to find its own handles, matplotlib would skip the labels that begin with an underscore."""
     ax.legend(handles=handles, loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", alignment="left", **arguments)
+
+
+def legend_below(ax: Axes, gap: float, **arguments: Any) -> None:
+    ax.legend(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=gap, fontsize="small", **arguments)
 
 
 def label_rows(ax: Axes, labels: Sequence[str]) -> None:

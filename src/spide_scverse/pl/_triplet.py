@@ -2,14 +2,12 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from spide_scverse._data.obs import Data, resolve_table
-from spide_scverse._docstrings import shared_parameters
 from spide_scverse.get._slopes import by_patient
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._arms import colour_by_arm
 
 
-@style.plot
-@shared_parameters
+@style.plot(after="tl.fit", reads_counts=True)
 def triplet(
     data: Data,
     *,
@@ -25,13 +23,6 @@ def triplet(
     """Plot a gene's expression against a niche, adjusted as the test adjusts it, with a line per patient.
 
     A line has the patient's slope from `get.slopes`. The points are fifths of the patient's cells.
-
-    Parameters
-    ----------
-    data
-        An AnnData or a SpatialData on which `tl.fit` has run, with the same cells and counts.
-    gene, index, niche
-        The triplet.
 
     Returns
     -------

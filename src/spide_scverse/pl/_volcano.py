@@ -7,7 +7,6 @@ from matplotlib.axes import Axes
 from spide_scverse import get
 from spide_scverse._data.checks.arguments import check_share, check_whole
 from spide_scverse._data.obs import Data
-from spide_scverse._docstrings import shared_parameters
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._labels import label_points
 from spide_scverse.pl._rows import Names, chosen_rows
@@ -16,8 +15,7 @@ RESOLUTION = 400
 POINTS_AVOIDED = 500
 
 
-@style.plot
-@shared_parameters
+@style.plot(after="tl.test")
 def volcano(
     data: Data,
     *,
@@ -86,7 +84,7 @@ def volcano(
         ax, title, style.describe(table[shared].iloc[0]).strip(), "" if called.any() else f"no call at q ≤ {fdr:g}"
     )
     if called.any():
-        ax.legend(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=4, ncols=2, fontsize="small")
+        style.legend_below(ax, 4, ncols=2)
         named = table[called].drop(columns=shared).head(n_labels)
         lines = (f"{row.gene}\n{style.describe(row, chr(10))}".splitlines() for row in named.itertuples())
         labels = ["\n".join(fill(line, 28) for line in own if line) for own in lines]

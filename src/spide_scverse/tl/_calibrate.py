@@ -10,12 +10,12 @@ from spide_scverse._data.checks.arguments import check_choices, check_whole, che
 from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.reading import read_fitted, unit_strata
 from spide_scverse._data.stored import store
-from spide_scverse._docstrings import shared_parameters
+from spide_scverse._docstrings import documented
 
 Null = Literal["block", "free", "labels"]
 
 
-@shared_parameters
+@documented(after="tl.test", reads_counts=True)
 def calibrate(
     data: Data,
     *,
@@ -35,8 +35,6 @@ def calibrate(
 
     Parameters
     ----------
-    data
-        An AnnData or a SpatialData on which `tl.test` has run, with the same cells and counts.
     null
         `"block"` slides each section's niches around a torus; it keeps their smoothness, so it is the one to trust.
         `"free"` permutes them between the cells of a type in a section. Both cost a fit per run. `"labels"` permutes

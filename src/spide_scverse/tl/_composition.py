@@ -10,11 +10,11 @@ from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.reading import read_cohort
 from spide_scverse._data.stored import store
 from spide_scverse._data.stored.schema import encode
-from spide_scverse._docstrings import shared_parameters
+from spide_scverse._docstrings import documented
 from spide_scverse._fit.leakage import with_leakage
 from spide_scverse._fit.plan import plan_new_fit
 from spide_scverse._fit.stream import Stream
-from spide_scverse._model.settings import Options
+from spide_scverse._model import Options
 from spide_scverse._results.left_out import left_out, untested
 from spide_scverse._results.losses import lost_triplets
 from spide_scverse._results.tables import triplet_table
@@ -23,7 +23,7 @@ from spide_scverse._results.testing import run_tests
 CompositionMethod = Literal["moderated", "sandwich"]
 
 
-@shared_parameters
+@documented(after="tl.niches")
 def composition(
     data: Data,
     *,
@@ -57,8 +57,6 @@ def composition(
 
     Parameters
     ----------
-    data
-        An AnnData or a SpatialData on which `tl.niches` has run.
     sample_key, condition, reference, interaction, interaction_reference
         The design, as in `tl.fit`.
     covariates

@@ -8,16 +8,15 @@ from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.reading import read_cohort
 from spide_scverse._data.stored import store
 from spide_scverse._data.stored.current import counts_fingerprint
-from spide_scverse._docstrings import shared_parameters
+from spide_scverse._docstrings import documented
 from spide_scverse._fit.driver import fit_cohort
 from spide_scverse._fit.leakage import with_leakage
 from spide_scverse._fit.plan import plan_new_fit
 from spide_scverse._fit.stream import Stream
-from spide_scverse._model.settings import DfMethod, MethodName, Random, Stage1
-from spide_scverse._model.steps import FitInfo
+from spide_scverse._model import DfMethod, FitInfo, MethodName, Random, Stage1
 
 
-@shared_parameters
+@documented(after="tl.niches")
 def fit(
     data: Data,
     *,
@@ -61,8 +60,6 @@ def fit(
 
     Parameters
     ----------
-    data
-        An AnnData or a SpatialData on which `tl.niches` has run.
     sample_key
         The column of `obs` with the patients, or with the blocks of `tl.spatial_blocks`.
     condition
@@ -144,11 +141,7 @@ def fit(
     plan = with_leakage(reading.cohort, plan, reading.settings, resources.n_jobs)
     result = fit_cohort(Stream(reading.cohort, plan, reading.settings, resources))
 
-    info = FitInfo(
-        settings=reading.settings,
-        exclusions=reading.exclusions + plan.exclusions,
-        notes=reading.notes,
-        labels_fingerprint=reading.labels_fingerprint,
-        counts_fingerprint=counts_fingerprint(plan.library, reading.cohort.size, plan.depth, reading.position),
-    )
+    checksum = counts_fingerprint(plan.library, reading.cohort.size, plan.depth, reading.position)
+    exclusions = reading.exclusions + plan.exclusions
+    info = FitInfo(reading.settings, exclusions, reading.notes, reading.labels_fingerprint, checksum)
     store.write_fit(adata, key, info, result, plan.depth)

@@ -9,10 +9,10 @@ from spide_scverse._data.nets import Net, read_gene_sets
 from spide_scverse._data.obs import Data, resolve_table, texts
 from spide_scverse._data.reading import read_fitted
 from spide_scverse._data.stored import store
-from spide_scverse._docstrings import shared_parameters
+from spide_scverse._docstrings import documented
 
 
-@shared_parameters
+@documented(after="tl.test", reads_counts=True)
 def gene_sets(
     data: Data,
     *,
@@ -34,8 +34,6 @@ def gene_sets(
 
     Parameters
     ----------
-    data
-        An AnnData or a SpatialData on which `tl.test` has run, with the same cells and counts.
     net
         A dict from each set's name to its genes, or a table with a `source` (the set) and a `target` (the gene) per
         row, as decoupler has them. Or the path of such a table (TSV or CSV), or of a GMT or GMX file, in UTF-8 and

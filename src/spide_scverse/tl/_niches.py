@@ -4,18 +4,16 @@ from collections.abc import Mapping, Sequence
 from spide_scverse._cells.kernel import Edge, kernel_counts
 from spide_scverse._data import limits
 from spide_scverse._data.checks.arguments import bandwidths, check_choices, check_positive, check_whole
-from spide_scverse._data.checks.labels import check_labels
 from spide_scverse._data.coordinates import read_positions
-from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._data.obs import Data, check_labels, resolve_table
 from spide_scverse._data.stored import store
 from spide_scverse._data.tissue import niche_fingerprint, piece_codes, read_labels, read_tissue, type_niches
-from spide_scverse._docstrings import shared_parameters
-from spide_scverse._model.niche import counted_types
-from spide_scverse._model.steps import NicheInfo
+from spide_scverse._docstrings import documented
+from spide_scverse._model import NicheInfo, counted_types
 from spide_scverse._run.threads import default_threads
 
 
-@shared_parameters
+@documented(after=None)
 def niches(
     data: Data,
     *,
@@ -38,8 +36,6 @@ def niches(
 
     Parameters
     ----------
-    data
-        An AnnData or a SpatialData.
     cluster_key
         The column of `obs` with the cell types.
     library_key

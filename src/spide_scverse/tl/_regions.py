@@ -7,25 +7,23 @@ from spide_scverse._analyses.regions.compare import RegionRun
 from spide_scverse._cells.survey import libraries
 from spide_scverse._data import limits
 from spide_scverse._data.checks.arguments import check_choices, check_whole, checked_resources, seed_of
-from spide_scverse._data.checks.labels import check_labels
 from spide_scverse._data.checks.raw_counts import checked_counts
 from spide_scverse._data.coordinates import read_positions
 from spide_scverse._data.features import read_features
-from spide_scverse._data.obs import Data, identifiers, resolve_table, text, texts
+from spide_scverse._data.obs import Data, check_labels, identifiers, resolve_table, text, texts
 from spide_scverse._data.region_cells import choose_reference, comparisons, read_region_cells
 from spide_scverse._data.sections import cut_spatial_blocks, read_sections
 from spide_scverse._data.stored import store
 from spide_scverse._data.variables import read_sizes
-from spide_scverse._docstrings import shared_parameters
+from spide_scverse._docstrings import documented
 from spide_scverse._fit.panel import check_enough_genes
 from spide_scverse._messages import listed
-from spide_scverse._model.comparison import Comparison
-from spide_scverse._model.settings import RegionMethod
+from spide_scverse._model import Comparison, RegionMethod
 from spide_scverse._results.columns import by_pvalue
 from spide_scverse._results.left_out import left_out
 
 
-@shared_parameters
+@documented(after=None)
 def regions(
     data: Data,
     *,
@@ -55,8 +53,6 @@ def regions(
 
     Parameters
     ----------
-    data
-        An AnnData or a SpatialData.
     groupby
         The column of `obs` with the regions. They should not have been drawn from the genes that are tested.
     reference

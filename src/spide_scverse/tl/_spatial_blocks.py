@@ -7,10 +7,10 @@ from spide_scverse._data.coordinates import read_positions
 from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.sections import MARK, are_spatial_blocks, cut_spatial_blocks, read_sections
 from spide_scverse._data.stored import store
-from spide_scverse._docstrings import shared_parameters
+from spide_scverse._docstrings import documented
 
 
-@shared_parameters
+@documented(after=None)
 def spatial_blocks(
     data: Data,
     *,
@@ -28,8 +28,6 @@ def spatial_blocks(
 
     Parameters
     ----------
-    data
-        An AnnData or a SpatialData.
     n_blocks
         Blocks per section, by k-means on the coordinates.
     key_added

@@ -4,13 +4,13 @@ from spide_scverse._data.checks.arguments import check_choices, check_whole
 from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.stored import store
 from spide_scverse._data.stored.current import current_fit
-from spide_scverse._docstrings import shared_parameters
-from spide_scverse._model.settings import Combine, Options, Procedure
+from spide_scverse._docstrings import documented
+from spide_scverse._model import Combine, Options, Procedure
 from spide_scverse._results.all_tables import all_results
 from spide_scverse._results.losses import lost_responses, lost_triplets
 
 
-@shared_parameters
+@documented(after="tl.fit")
 def test(
     data: Data,
     *,
@@ -28,8 +28,6 @@ def test(
 
     Parameters
     ----------
-    data
-        An AnnData or a SpatialData on which `tl.fit` has run.
     min_samples
         Test only index types that this many patients contribute to; by default, all that were fitted. The overall
         test keeps every fitted type.

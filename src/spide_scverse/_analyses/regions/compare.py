@@ -12,11 +12,7 @@ from spide_scverse._arrays import Array, group_means, labelled
 from spide_scverse._cells.region_parts import pooled, pools
 from spide_scverse._cells.survey import group_totals
 from spide_scverse._fit.plan import PILOT_GENES, drawn_by_name
-from spide_scverse._model.cohort import Counts
-from spide_scverse._model.comparison import Comparison
-from spide_scverse._model.method_rules import MIN_SANDWICH_DF
-from spide_scverse._model.notes import Exclusion
-from spide_scverse._model.settings import RegionMethod, Resources
+from spide_scverse._model import MIN_SANDWICH_DF, Comparison, Counts, Exclusion, RegionMethod, Resources
 from spide_scverse._results.columns import ALPHA, inference_columns
 from spide_scverse._run.scheduler import BYTES_PER_READ, Task, progress_bar, run_tasks
 from spide_scverse._stats.combining import student_errors, student_pvalue

@@ -18,8 +18,7 @@ from spide_scverse._cells.packed import by_gene, unpack
 from spide_scverse._cells.region_parts import far_field_scores, part_information
 from spide_scverse._cells.solver import Solution, solve
 from spide_scverse._cells.spatial_glmm import Field, fit_field
-from spide_scverse._model.comparison import Comparison
-from spide_scverse._model.settings import RegionMethod
+from spide_scverse._model import Comparison, RegionMethod
 from spide_scverse._stats.across import Contrasts, across_patients
 from spide_scverse._stats.centring import typical
 from spide_scverse._stats.least_squares import UnitDesign, Weighted

@@ -12,8 +12,7 @@ import torch
 from spide_scverse._data import limits
 from spide_scverse._data.obs import text, texts
 from spide_scverse._messages import require_known
-from spide_scverse._model.method_rules import METHODS
-from spide_scverse._model.settings import DfMethod, MethodName, Random, Resources, Settings, Stage1
+from spide_scverse._model import METHODS, DfMethod, MethodName, Random, Resources, Settings, Stage1
 from spide_scverse._run.device import local_device
 from spide_scverse._run.threads import default_threads
 
@@ -76,12 +75,8 @@ def checked_settings(available_sigmas: list[float], given: Mapping[str, Any]) ->
 
 
 def _check_method(settings: Settings) -> None:
-    check_choices(
-        method=(settings.method, MethodName),
-        random=(settings.random, Random),
-        df_method=(settings.df_method, DfMethod),
-        stage1=(settings.stage1, Stage1),
-    )
+    check_choices(method=(settings.method, MethodName), stage1=(settings.stage1, Stage1))
+    check_choices(random=(settings.random, Random), df_method=(settings.df_method, DfMethod))
     if not 0 <= settings.ridge < np.inf:
         raise ValueError(f"`ridge` must be a finite number of at least 0, not {settings.ridge}.")
     for method, rules in METHODS.items():

@@ -7,9 +7,7 @@ import pandas as pd
 
 from spide_scverse._arrays import Array
 from spide_scverse._messages import listed
-from spide_scverse._model.method_rules import MIN_SANDWICH_DF
-from spide_scverse._model.settings import Settings
-from spide_scverse._model.study import Study
+from spide_scverse._model import MIN_SANDWICH_DF, Settings, Study
 from spide_scverse._stats.regressions import most_df
 
 # A few sections may lie wholly in one region, but they must not carry the contrast.

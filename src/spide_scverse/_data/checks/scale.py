@@ -7,6 +7,7 @@ from spide_scverse._arrays import Array, bounds
 from spide_scverse._data import limits
 from spide_scverse._messages import listed
 
+# Each is well beyond what tissue gives, and well short of what a wrong unit does.
 CELL_DIAMETER_UM = 15
 MAX_CELL_SPACING_UM = 20
 MAX_EXTENT_OVER_BULK = 100

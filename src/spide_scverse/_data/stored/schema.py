@@ -6,11 +6,23 @@ Only what is listed here is written or read. A field that is renamed in the code
 
 from typing import Any, get_args, get_origin, get_type_hints
 
-from spide_scverse._model.niche import Niche
-from spide_scverse._model.notes import Exclusion, Note
-from spide_scverse._model.record import Estimates, Fit, GeneFits, IndexFits, Leakage
-from spide_scverse._model.settings import Options, Settings
-from spide_scverse._model.steps import Answer, Calibration, FitInfo, NicheInfo, Results
+from spide_scverse._model import (
+    Answer,
+    Calibration,
+    Estimates,
+    Exclusion,
+    Fit,
+    FitInfo,
+    GeneFits,
+    IndexFits,
+    Leakage,
+    Niche,
+    NicheInfo,
+    Note,
+    Options,
+    Results,
+    Settings,
+)
 
 ESTIMATES = "estimate model_variance variance df correction correction_variance"
 SCHEMA: dict[type, str] = {

@@ -16,8 +16,7 @@ from spide_scverse._data.checks.arguments import check_key
 from spide_scverse._data.stored.migrations import MIGRATIONS
 from spide_scverse._data.stored.schema import decode, encode
 from spide_scverse._messages import listed
-from spide_scverse._model.record import Fit
-from spide_scverse._model.steps import Answer, Calibration, FitInfo, NicheInfo, Results, as_json
+from spide_scverse._model import Answer, Calibration, Fit, FitInfo, NicheInfo, Results, as_json
 
 FORMAT_VERSION = 1 + len(MIGRATIONS)
 # Each step, and the one that it is made from.

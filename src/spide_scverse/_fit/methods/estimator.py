@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -16,13 +16,19 @@ from spide_scverse._stats.components import slope_variance
 from spide_scverse._stats.least_squares import UnitDesign, Weighted, weigh
 
 
+class GeneFit(NamedTuple):
+    """Each is (genes,)."""
+
+    converged: Tensor
+    dispersion: Tensor
+    working_dispersion: Tensor
+
+
 @dataclass(frozen=True)
 class PatientEvidence(Evidence):
     """Some genes at one bandwidth. The niches are the last columns of the evidence, which is zero for a failed gene."""
 
-    converged: Tensor  # (genes,)
-    dispersion: Tensor  # (genes,)
-    working_dispersion: Tensor  # (genes,)
+    fit: GeneFit
     designs: list[UnitDesign]  # the pooled one first
     variance: Tensor  # between units, per column of the evidence
 
@@ -49,30 +55,23 @@ class Estimator(ABC):
     def test(self, evidence: PatientEvidence, design: UnitDesign) -> Contrasts:
         return across_patients(evidence.weighted, design)
 
+    def _designs(self, bandwidth: int) -> list[UnitDesign]:
+        return self.context.unit_designs(bandwidth)
+
     def _between_patients(
-        self, bandwidth: int, evidence: Evidence, converged: Tensor, dispersion: Tensor, working_dispersion: Tensor
+        self, bandwidth: int, evidence: Evidence, fit: GeneFit, variance: Tensor | None = None
     ) -> PatientEvidence:
-        """With the variance of slopes between units, which the pilot sets if it is not known yet."""
-        converged, designs = drop_failures(evidence, converged), self.context.unit_designs(bandwidth)
-        if self.shared.variances is None:
+        """Unless it is given or known, the pilot sets the variance of slopes between units."""
+        converged = fit.converged & (evidence.weighted_slopes.sum((1, 2)) + evidence.tile_variance).isfinite()
+        failed, designs = (~converged).nonzero()[:, 0], self._designs(bandwidth)
+        for values in vars(evidence).values():
+            values[failed] = 0
+        if variance is None and self.shared.variances is None:
             pilot = self.context.tensor(self.shared.pilot)
             variance = slope_variance(evidence.information, evidence.weighted_slopes, designs[0], pilot)
-        else:
+        elif variance is None and self.shared.variances is not None:
             variance = self.context.tensor(self.shared.variances[bandwidth, 1:])
+        assert variance is not None
         return PatientEvidence(
-            **vars(evidence),
-            converged=converged,
-            dispersion=dispersion,
-            working_dispersion=working_dispersion,
-            designs=designs,
-            variance=variance,
+            **vars(evidence), fit=fit._replace(converged=converged), designs=designs, variance=variance
         )
-
-
-def drop_failures(evidence: Evidence, converged: Tensor) -> Tensor:
-    """Set the evidence of the genes that failed to zero, and say which did not."""
-    converged = converged & (evidence.weighted_slopes.sum((1, 2)) + evidence.tile_variance).isfinite()
-    failed = (~converged).nonzero()[:, 0]
-    for values in vars(evidence).values():
-        values[failed] = 0
-    return converged

@@ -13,7 +13,7 @@ from spide_scverse._cells.evidence import OwnShare
 from spide_scverse._cells.solver import Solution
 from spide_scverse._cells.units import UnitFit, refit_units
 from spide_scverse._fit.context import Context
-from spide_scverse._fit.methods.estimator import Estimator, PatientEvidence, drop_failures
+from spide_scverse._fit.methods.estimator import Estimator, GeneFit, PatientEvidence
 from spide_scverse._stats.across import Contrasts
 from spide_scverse._stats.components import predict_units, satterthwaite_df, scoring_step
 from spide_scverse._stats.least_squares import UnitDesign
@@ -39,15 +39,8 @@ class Mixed(Estimator):
             variance = context.tensor(np.insert(known[bandwidth], 1, np.zeros(context.cells.nuisance.shape[1])))
             fits = self._refit(blocks, fits, variance, designs[0])
         fit = join(fits, torch.cat)
-        evidence = fit.evidence(own)
-        return PatientEvidence(
-            **vars(evidence),
-            converged=drop_failures(evidence, fit.converged),
-            dispersion=fit.dispersion,
-            working_dispersion=fit.working_dispersion,
-            designs=designs,
-            variance=variance,
-        )
+        of_genes = GeneFit(fit.converged, fit.dispersion, fit.working_dispersion)
+        return self._between_patients(bandwidth, fit.evidence(own), of_genes, variance)
 
     def test(self, evidence: PatientEvidence, design: UnitDesign) -> Contrasts:
         """Wald tests of the intercept and then the niches, with the model's own variances.
@@ -67,6 +60,9 @@ class Mixed(Estimator):
             variance[:, 0] = found.variance[:, 0]
             df[:, 0] = found.df[:, 0] if settings.df_method == "satterthwaite" else df[:, 0]
         return replace(found, variance=variance, df=df)
+
+    def _designs(self, bandwidth: int) -> list[UnitDesign]:
+        return _mixed_designs(self.context)
 
     def _refit(self, blocks: list[Block], fits: list[UnitFit], variance: Tensor, design: UnitDesign) -> list[UnitFit]:
         def target(fit: UnitFit, _: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from spide_scverse._arrays import chunks, join
 from spide_scverse._cells.block import Block
 from spide_scverse._cells.evidence import OwnShare, Tiles, unit_evidence
 from spide_scverse._cells.solver import Solution
-from spide_scverse._fit.methods.estimator import Estimator, PatientEvidence
+from spide_scverse._fit.methods.estimator import Estimator, GeneFit, PatientEvidence
 
 
 class Tiled(Estimator):
@@ -25,4 +25,4 @@ class Tiled(Estimator):
         parts = list(map(unit_evidence, blocks, repeat(tiles), fits, repeat(cells.n_niches), shares))
         evidence = join(parts, torch.cat) if len(parts) > 1 else parts[0]
         converged, dispersion = torch.cat([one.converged for one in solutions]), torch.cat([f.dispersion for f in fits])
-        return self._between_patients(bandwidth, evidence, converged, dispersion, torch.ones_like(dispersion))
+        return self._between_patients(bandwidth, evidence, GeneFit(converged, dispersion, torch.ones_like(dispersion)))

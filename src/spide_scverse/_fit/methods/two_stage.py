@@ -9,7 +9,7 @@ from spide_scverse._cells.evidence import Evidence, OwnShare
 from spide_scverse._cells.solver import Solution
 from spide_scverse._cells.units import UnitFit, linear_units, refit_units
 from spide_scverse._fit.context import Context
-from spide_scverse._fit.methods.estimator import Estimator, PatientEvidence
+from spide_scverse._fit.methods.estimator import Estimator, GeneFit, PatientEvidence
 
 # A patient's own coefficients start within about 1 of the shared ones.
 OWN_FIT_RIDGE = 1.0
@@ -30,7 +30,9 @@ class TwoStage(Estimator):
             fits = [_own_fit(context, block, solution) for block, solution in zip(blocks, solutions, strict=True)]
         fit = join(fits, torch.cat)
         evidence = _one_at_a_time(fit.evidence(own), context.cells.n_niches)
-        return self._between_patients(bandwidth, evidence, fit.converged, fit.dispersion, fit.working_dispersion)
+        return self._between_patients(
+            bandwidth, evidence, GeneFit(fit.converged, fit.dispersion, fit.working_dispersion)
+        )
 
 
 def _normalised(context: Context, block: Block) -> Tensor:
