@@ -18,7 +18,7 @@ def group_codes(*keys: Array) -> Array:
     """Number the distinct combinations of non-negative integer keys from 0, in lexical order."""
     codes = np.zeros(len(keys[0]), np.int64)
     for key in keys:
-        codes = np.unique(codes * (int(key.max(initial=0)) + 1) + key, return_inverse=True)[1]
+        codes = pd.factorize(codes * (int(key.max(initial=0)) + 1) + key, sort=True)[0]
     return codes
 
 
@@ -63,6 +63,13 @@ def permute_within(rng: np.random.Generator, groups: Array) -> Array:
     donor = np.empty(len(groups), int)
     donor[np.argsort(groups, kind="stable")] = np.lexsort((rng.random(len(groups)), groups))
     return donor
+
+
+def take(values: Array, ascending: Array, axis: int) -> Array:
+    """As numpy's, but a view where the positions are a run."""
+    if len(ascending) and ascending[-1] - ascending[0] == len(ascending) - 1:
+        return values[(slice(None),) * axis + (slice(ascending[0], ascending[-1] + 1),)]
+    return values.take(ascending, axis)
 
 
 def chunks(n: int, size: int) -> list[slice]:

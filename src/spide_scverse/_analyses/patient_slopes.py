@@ -88,5 +88,5 @@ def _without_each(weighted: Weighted, design: UnitDesign) -> Tensor:
     for patient in design.patient.unique():
         kept = (design.patient != patient)[:, None]
         without = Weighted(weighted.precision * kept[..., None], weighted.weighted_slopes * kept)
-        estimates.append(across_patients(without, design, with_df=False).estimate[0])
+        estimates.append(across_patients(without, design).estimate[0])
     return torch.stack(estimates)[design.patient]

@@ -135,7 +135,7 @@ def _patient_errors(shared: Shared, contrasts: list[int], context: Context, gene
     """Each patient's part in the error of some contrasts (genes, contrasts, bandwidths, niches, patients)."""
     errors = []
     for evidence in patient_evidence(context, genes, shared):
-        found = [across_patients(evidence.weighted, evidence.designs[number], with_df=False) for number in contrasts]
+        found = [across_patients(evidence.weighted, evidence.designs[number]) for number in contrasts]
         errors.append(np.stack([to_numpy(one.errors[:, -context.cells.n_niches :]) for one in found], 1))
     return np.stack(errors, 2)
 

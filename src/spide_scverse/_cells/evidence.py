@@ -12,7 +12,7 @@ from spide_scverse._arrays import Array, each_field, per_group
 from spide_scverse._cells.block import Block, Terms
 from spide_scverse._cells.cell_model import CellDesign, Coefficients
 from spide_scverse._cells.packed import absorb_first, by_gene, unpack
-from spide_scverse._cells.slabs import Slabs
+from spide_scverse._cells.slabs import Slabs, large_array
 
 # Such a gene is not tested, and this keeps its numbers finite.
 MIN_OWN_SHARE = 0.05
@@ -75,6 +75,7 @@ class Tiles:
     start: Array  # (tile slots + 1,): where each tile starts in `slot`
     device_start: Tensor
     columns: Tensor  # (1 + slopes, cells), in order of tile
+    usual_size: float  # the cells in the tile of the mean cell
 
     @classmethod
     def of(cls, tile: Array, stratum: Array, design: CellDesign) -> Self:
@@ -85,7 +86,8 @@ class Tiles:
         sizes = np.append(np.bincount(tile), 0)[slabs.item.ravel()]
         start = np.append(0, np.cumsum(sizes))
         slots, device_start = (torch.as_tensor(values, device=device) for values in (slot, start))
-        return cls(slabs, slots, start, device_start, design.columns.flatten(1)[:, slots])
+        columns = design.columns.flatten(1)[:, slots]
+        return cls(slabs, slots, start, device_start, columns, float(sizes @ sizes / len(tile)))
 
     def sums(self, values: Tensor, run: slice = slice(None), n_columns: int = 1) -> Tensor:
         """Tile sums of `values` (slabs, length, genes) times each leading column: (columns, slabs, length, genes)."""
@@ -98,14 +100,26 @@ class Tiles:
         sums = embedding_bag(slots, values.flatten(0, 1), starts, mode="sum", per_sample_weights=weights)
         return sums.view(n_columns, last - first, length, -1)
 
+    def variance(self, weight: Tensor, residual: Tensor, totals: Tensor) -> Tensor:
+        """That of the tiles' intercepts for each gene, by moments, from their sums and the strata's weights."""
+        stratum_weight = totals[self.slabs.group, None].float()
+        exposure, excess, damping, damped = large_array(weight, (4, *weight.shape))
+        free = torch.div(weight, -stratum_weight.clamp_min(1e-20), out=exposure).add_(1).clamp_min_(0).mul_(weight)
+        torch.square(residual, out=excess).sub_(free)
+        exposure *= weight
+        variance, one = weight.new_zeros(weight.shape[-1]), weight.new_ones(())
+        for _ in range(TILE_VARIANCE_STEPS):
+            torch.addcmul(one, weight, variance, out=damping).square_()
+            above, below = (torch.div(values, damping, out=damped).sum((0, 1)) for values in (excess, exposure))
+            variance = (above / below.clamp_min_(1e-6)).clamp_(0, 10)
+        return variance
+
 
 def unit_evidence(block: Block, tiles: Tiles, fit: Coefficients, n_niches: int, own: OwnShare) -> Evidence:
     """One scoring step from the shared fit for each unit. The niches are the design's last columns."""
     design, cells = block.design, working_values(block, fit)
     information, scores, tile_residuals = cells.information, cells.scores, [tiles.sums(r)[0] for r in cells.residuals]
-    variance = _tile_variance(
-        tiles.sums(cells.weights)[0], tile_residuals[0], information[tiles.slabs.group, :1].float()
-    )
+    variance = tiles.variance(tiles.sums(cells.weights)[0], tile_residuals[0], information[:, 0])
 
     n_columns = len(design.columns)
     for run in tiles.slabs.runs(block.n_genes * n_columns // 4):
@@ -139,7 +153,7 @@ class WorkingValues:
 
 def working_values(block: Block, at: Coefficients) -> WorkingValues:
     design, n_parts = block.design, 1 if block.leaked is None else 2
-    weights, *residuals = (design.columns.new_empty(block.counts.shape) for _ in range(1 + n_parts))
+    weights, *residuals = large_array(design.columns, (1 + n_parts, *block.counts.shape))
     information = design.slabs.zeros(design.upper.shape[1], block.n_genes)
     scores = information.new_zeros((2, len(information), len(design.columns), block.n_genes))
     terms = list(map(Terms, block.scratch(1, lambda one: one[0]), block.split(residuals[0]), block.split(weights)))
@@ -158,17 +172,3 @@ def _pair_sums(values: Tensor) -> Tensor:
     for i, (row, sums) in enumerate(zip(values, packed.split_with_sizes(sizes), strict=True)):
         torch.sum(torch.mul(row, values[i:], out=products[i:]), 2, out=sums)
     return packed.double().transpose(0, 1)
-
-
-def _tile_variance(weight: Tensor, residual: Tensor, stratum_weight: Tensor) -> Tensor:
-    """The variance of the tiles' intercepts for each gene, by weighted moments."""
-    exposure, excess, damping, damped = weight.new_empty((4, *weight.shape)).unbind()
-    free = torch.div(weight, -stratum_weight.clamp_min(1e-20), out=exposure).add_(1).clamp_min_(0).mul_(weight)
-    torch.square(residual, out=excess).sub_(free)
-    exposure *= weight
-    variance, one = weight.new_zeros(weight.shape[-1]), weight.new_ones(())
-    for _ in range(TILE_VARIANCE_STEPS):
-        torch.addcmul(one, weight, variance, out=damping).square_()
-        above, below = (torch.div(values, damping, out=damped).sum((0, 1)) for values in (excess, exposure))
-        variance = (above / below.clamp_min_(1e-6)).clamp_(0, 10)
-    return variance

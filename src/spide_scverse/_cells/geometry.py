@@ -11,6 +11,8 @@ from spide_scverse._arrays import Array, bounds, group_codes
 MIN_ISLAND_CELLS = 50
 MIN_GAP_UM = 50
 MIN_GAP_SPACINGS = 6
+# A section touches one of so many nearest, if any, unless dozens of slides share their coordinates.
+SECTIONS_AROUND = 64
 
 
 def cell_spacing(xy: Array) -> Array:
@@ -25,6 +27,8 @@ def cell_spacing(xy: Array) -> Array:
 
 def islands(xy: Array, spacing: float) -> Array:
     """Number the pieces of one section that empty squares separate. Debris joins the nearest piece."""
+    if len(xy) < 2 * MIN_ISLAND_CELLS:
+        return np.zeros(len(xy), int)
     square = ((xy - bounds(xy)[0]) // np.fmax(MIN_GAP_UM, MIN_GAP_SPACINGS * spacing)).astype(int)
     square_of_cell = group_codes(*square.T)
     occupied = square[np.unique(square_of_cell, return_index=True)[1]]
@@ -43,12 +47,12 @@ def touching_sections(xy: Array, cells: list[Array], spacing: float) -> Array:
     """Which sections, given by their cells, lie edge to edge with another. Those that overlap have separate frames."""
     low, high = np.stack([bounds(xy.take(rows, 0)) for rows in cells], 1)
     area, near = (high - low).prod(1), 3 * spacing
-    touching = np.zeros(len(cells), bool)
-    for a, rows in enumerate(cells):
-        overlap = np.minimum(high, high[a]) - np.maximum(low, low[a])
-        beside = (overlap.min(1) > -near) & (overlap.clip(0).prod(1) < 0.15 * np.minimum(area, area[a]))
-        for b in np.flatnonzero(beside).tolist():
-            if not (touching[a] and touching[b]):
-                distance = KDTree(xy[cells[b]]).query(xy[rows], distance_upper_bound=near)[0]
-                touching[[a, b]] |= np.isfinite(distance).sum() >= 10
+    touching, middle = np.zeros(len(cells), bool), (low + high) / 2
+    nearest = KDTree(middle).query(middle, range(1, min(SECTIONS_AROUND, len(cells)) + 1))[1]
+    overlap = np.minimum(high[nearest], high[:, None]) - np.maximum(low[nearest], low[:, None])
+    beside = (overlap.min(2) > -near) & (overlap.clip(0).prod(2) < 0.15 * np.minimum(area[nearest], area[:, None]))
+    for a, b in zip(np.nonzero(beside)[0].tolist(), nearest[beside].tolist(), strict=True):
+        if not (touching[a] and touching[b]):
+            distance = KDTree(xy[cells[b]]).query(xy[cells[a]], distance_upper_bound=near)[0]
+            touching[[a, b]] |= np.isfinite(distance).sum() >= 10
     return touching

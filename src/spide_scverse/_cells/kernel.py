@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 from scipy import sparse
 from scipy.spatial import KDTree
+from scipy.spatial.distance import cdist
 from scipy.special import ndtr
 
 from spide_scverse._arrays import Array, bounds, chunks, group_codes, members
@@ -22,7 +23,9 @@ STEP = 0.6
 WINDOW = 12
 # Nodes along a side, and cells at a time: both bound the memory, whatever the section's size.
 PATCH = 256
-CELLS_PER_CHUNK = 4096
+CELLS_PER_CHUNK = 1024
+# Up to here, all the pairs of cells cost less than the grid.
+FEW_CELLS = 256
 
 
 def kernel_counts(
@@ -44,8 +47,15 @@ def section_niches(xy: Array, niche: Array, n_niches: int, sigma: float, edge: E
     xy = (xy - bounds(xy)[0]) / sigma
     inside = _share_inside(xy)
     mass = 0.5 / inside if edge == "diggle" else np.full(len(xy), 0.5)
-    position = xy / STEP
-    counts = np.empty((len(xy), n_niches))
+    if len(xy) <= FEW_CELLS:
+        counts = np.exp(-0.5 * cdist(xy, xy, "sqeuclidean")) @ ((niche[:, None] == np.arange(n_niches)) * mass[:, None])
+    else:
+        counts = _by_patch(xy / STEP, niche, mass, n_niches)
+    return counts / inside[:, None] if edge == "uniform" else counts
+
+
+def _by_patch(position: Array, niche: Array, mass: Array, n_niches: int) -> Array:
+    counts = np.empty((len(position), n_niches))
     patches = members(group_codes(*(position // PATCH).astype(int).T))
     tree = KDTree(position) if len(patches) > 1 else None
     for targets in patches:
@@ -54,7 +64,7 @@ def section_niches(xy: Array, niche: Array, n_niches: int, sigma: float, edge: E
             middle = (position[targets[0]] // PATCH + 0.5) * PATCH
             sources = np.array(tree.query_ball_point(middle, PATCH / 2 + WINDOW, p=np.inf))
         counts[targets] = _through_grid(position[sources], niche[sources], mass[sources], position[targets], n_niches)
-    return counts / inside[:, None] if edge == "uniform" else counts
+    return counts
 
 
 def _share_inside(xy: Array) -> Array:

@@ -49,7 +49,7 @@ class Receivers:
 
     @classmethod
     def of(cls, cell_type: int, cells: Array, unit: Array, stratum: Array, exposure: Array, counts: Array) -> Self:
-        centred = torch.tensor(exposure - group_means(stratum, exposure)[stratum], dtype=torch.float32)
+        centred = torch.from_numpy(exposure - group_means(stratum, exposure).astype(np.float32)[stratum])
         values = torch.from_numpy(counts).float()
         mean = values.mean(0).double().numpy()
         variance = values.square().mean(0).double().numpy() - mean**2 + 10 / len(cells)
@@ -78,9 +78,8 @@ def estimate_leakage(cohort: Cohort, transfer: Transfer, counts: Array, usable: 
     ]
     profiles = np.zeros((n_types, counts.shape[1]))
     reach = np.zeros((n_types, 2 * n_types))
-    profiles[: cell_type.max() + 1], reach[: cell_type.max() + 1] = (
-        group_means(cell_type, v) for v in (counts, exposure)
-    )
+    for k, cells in enumerate(members(cell_type)):
+        profiles[k], reach[k] = (values[cells].sum(0, float) / max(len(cells), 1) for values in (counts, exposure))
     profiles, rates = np.tile(profiles, (2, 1)), np.zeros(2 * n_types)
     by_type, by_unit = np.ones(n_types), np.ones(n_units)
     moments = [(one.exposure.T @ one.counts).double().numpy() for one in types]

@@ -1,5 +1,6 @@
 """Ragged groups laid out as equal slabs, so that one batched product serves any number of sections."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,6 +16,13 @@ RUN_ELEMENTS = {"cpu": 2**18, "cuda": 2**25}
 SLAB_OVERHEAD_ITEMS = 10
 
 
+def large_array(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """Uninitialised, in float32. Numpy asks for huge pages, which are five times as quick to fill as torch's memory."""
+    if like.is_cpu:
+        return torch.from_numpy(np.empty(shape, np.float32))
+    return like.new_empty(shape, dtype=torch.float32)
+
+
 @dataclass(frozen=True)
 class Slabs:
     """Each slab holds items of one group, then padding."""
@@ -27,7 +35,8 @@ class Slabs:
     def of(cls, groups: Array, device: torch.device) -> Self:
         """Lay out items with ascending group codes, at the slab length that wastes least."""
         sizes, lengths = np.bincount(groups), np.arange(4, 513)
-        cost = (-(-sizes // lengths[:, None])).sum(1) * (lengths + SLAB_OVERHEAD_ITEMS)
+        distinct, times = np.unique(sizes, return_counts=True)
+        cost = -(-distinct // lengths[:, None]) @ times * (lengths + SLAB_OVERHEAD_ITEMS)
         length = int(lengths[cost.argmin()])
         per_group = -(-sizes // length)
         padding = per_group * length - sizes

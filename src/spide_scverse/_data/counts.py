@@ -9,7 +9,7 @@ import numpy as np
 import zarr
 from scipy import sparse
 
-from spide_scverse._arrays import Array, Result, chunks
+from spide_scverse._arrays import Array, Result, chunks, take
 from spide_scverse._run.threads import in_threads
 
 # Pieces of a few MB stay in a CPU's cache. Lazy ones are larger, since each read has a fixed cost.
@@ -64,7 +64,7 @@ class CountReader:
             if len(wanted) < piece.shape[1] * FEW_GENES:
                 piece, wanted = piece[:, wanted], np.arange(len(wanted))
             values = sparse.csr_array((piece.data.astype(self.dtype), piece.indices, piece.indptr), piece.shape)
-            dense[order[inside], columns] = values.toarray()[rows[inside] - span.start].take(wanted, 1)
+            dense[order[inside], columns] = take(take(values.toarray(), rows[inside] - span.start, 0), wanted, 1)
 
         for _ in self.map(fill):
             pass
@@ -91,6 +91,13 @@ class CountReader:
         matrix = self.matrix
         if self._is_dask:
             return matrix[cells, genes].compute(scheduler="sync")
+        if sparse.issparse(matrix) and matrix.format == "csr":
+            # Scipy would copy the rows, which takes as long as most passes do.
+            starts = matrix.indptr[cells.start : cells.stop + 1]
+            piece = sparse.csr_array((len(starts) - 1, matrix.shape[1]))
+            stored = slice(starts[0], starts[-1])
+            piece.data, piece.indices, piece.indptr = matrix.data[stored], matrix.indices[stored], starts - starts[0]
+            return piece
         return matrix[:, genes] if getattr(matrix, "format", None) == "csc" else matrix[cells]
 
 

@@ -8,7 +8,6 @@ import torch
 
 from spide_scverse._arrays import Array, chunks
 from spide_scverse._cells.block import Block
-from spide_scverse._cells.cell_model import CellDesign
 from spide_scverse._cells.dispersion import Histogram
 from spide_scverse._cells.evidence import OwnShare, working_values
 from spide_scverse._cells.solver import solve, solve_bandwidths
@@ -22,7 +21,7 @@ def patient_evidence(context: Context, genes: Genes, shared: Shared) -> Iterator
     """The evidence at each bandwidth in turn, since it is large."""
     cells, settings, estimator = context.cells, context.settings, estimator_for(context, shared)
     intercepts = cells.unit if estimator.fits_each_unit else cells.stratum
-    designs = [_design(context, bandwidth, intercepts) for bandwidth in range(len(cells.niches))]
+    designs = [context.cell_design(bandwidth, intercepts) for bandwidth in range(len(cells.niches))]
     own = OwnShare.of(genes.totals, genes.leaked_totals, context.device)
     blocks, solutions = [], []
     for part in chunks(genes.counts.shape[1], context.block_size):
@@ -46,7 +45,7 @@ def working_responses(context: Context, gene: Genes) -> tuple[Array, Array]:
     cells, settings = context.cells, context.settings
     if context.is_normalised:
         return np.ones(len(cells.rows)), gene.counts[:, 0]
-    design = _design(context, 0, cells.stratum)
+    design = context.cell_design(0, cells.stratum)
     block = Block.of(design, gene.counts, gene.leaked)
     fit = solve(block, Histogram.of(gene.counts), settings.max_iter, settings.tol).coefficients
     is_cell = design.slabs.item < len(cells.rows)
@@ -55,7 +54,3 @@ def working_responses(context: Context, gene: Genes) -> tuple[Array, Array]:
     own = OwnShare.of(gene.totals, gene.leaked_totals, torch.device("cpu")).by_unit[0].numpy()[cells.unit]
     own_residual = (residual - sum(leaked) + (1 - own) * weight) / own
     return weight, cells.columns(0) @ to_numpy(fit.slopes[:, 0]) + own_residual / weight.clip(1e-12)
-
-
-def _design(context: Context, bandwidth: int, intercepts: Array) -> CellDesign:
-    return CellDesign.of(context.cells.columns(bandwidth), intercepts, context.cells.unit, context.device)

@@ -1,12 +1,14 @@
 """What the work on a block of genes is given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from spide_scverse._arrays import Array, each_field
+from spide_scverse._cells.cell_model import CellDesign
 from spide_scverse._cells.index_cells import IndexCells
 from spide_scverse._model import Settings, Study
 from spide_scverse._stats.least_squares import UnitDesign
@@ -23,6 +25,7 @@ class Context:
     device: torch.device
     block_size: int
     is_normalised: bool
+    is_screened: bool = False  # whether the genes get a first look before the exact algebra
 
     def unit_designs(self, bandwidth: int) -> list[UnitDesign]:
         """The pooled design, then one for each contrast."""
@@ -30,6 +33,17 @@ class Context:
         conditions = (condition_regression(study, contrast, units, mean_niche)[0] for contrast in study.contrasts)
         regressions = pooled_regression(study, units), *conditions
         return [unit_design(regression, self.cells.n_niches, self.device) for regression in regressions]
+
+    def reference_arms(self) -> list[Tensor]:
+        """For each of those designs, the units in its reference arm. There are none unless it compares two arms."""
+        arms = (one.reference[self.cells.units] & one.is_arm_difference for one in self.study.contrasts)
+        return [self.tensor(np.zeros(0, int)), *(self.tensor(np.flatnonzero(arm)) for arm in arms)]
+
+    def cell_design(self, bandwidth: int, intercepts: Array) -> CellDesign:
+        return CellDesign.of(self.cells.columns(bandwidth), intercepts, self.cells.unit, self.device)
+
+    def at_bandwidth(self, bandwidth: int) -> Self:
+        return replace(self, cells=replace(self.cells, niches=[self.cells.niches[bandwidth]]))
 
     def tensor(self, values: Any) -> Tensor:
         return torch.tensor(values, device=self.device)
@@ -46,7 +60,7 @@ class Genes:
     totals: Array  # (units, genes)
     leaked_totals: Array  # (units, genes)
 
-    def __getitem__(self, genes: slice) -> Self:
+    def __getitem__(self, genes: slice | Array) -> Self:
         return each_field(self, lambda values: None if values is None else values[..., genes])
 
 

@@ -4,9 +4,11 @@ The leakage is fitted first, by `with_leakage`. A pilot of genes then sets what 
 After it, the work on a block of genes depends on its arguments alone, so it can run anywhere.
 """
 
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
+from torch import Tensor
 
 from spide_scverse._arrays import Array, each_field, join, middle
 from spide_scverse._fit.cell_fit import patient_evidence
@@ -17,10 +19,11 @@ from spide_scverse._fit.methods import estimator_for
 from spide_scverse._fit.methods.estimator import PatientEvidence
 from spide_scverse._fit.plan import IndexPlan
 from spide_scverse._fit.pseudobulk import Totals
+from spide_scverse._fit.screening import FirstLook, first_look, promising
 from spide_scverse._fit.stream import Request, Stream
-from spide_scverse._model import Fit, Slopes
-from spide_scverse._stats.across import to_numpy
-from spide_scverse._stats.least_squares import mean_slopes
+from spide_scverse._model import Estimates, Fit, Slopes
+from spide_scverse._stats.across import across_patients, to_numpy
+from spide_scverse._stats.least_squares import Weighted, mean_slopes
 
 
 def fit_cohort(stream: Stream) -> Fit:
@@ -38,14 +41,12 @@ def fit_cohort(stream: Stream) -> Fit:
 
 def estimate_genes(context: Context, genes: Genes, shared: Shared) -> BlockResult:
     """Every contrast at every bandwidth. Where `shared` has no variances yet, its pilot sets them."""
-    estimator, n_niches = estimator_for(context, shared), context.cells.n_niches
-    slopes, intercepts, variances = [], [], []
-    for evidence in patient_evidence(context, genes, shared):
-        tested = join([estimator.test(evidence, design).estimates() for design in evidence.designs], np.stack, 1)
+    n_niches, slopes, intercepts, variances = context.cells.n_niches, [], [], []
+    for evidence, tested, reference in (_screened if context.is_screened else _exact)(context, genes, shared):
         slopes.append(
             Slopes(
                 **vars(each_field(tested, lambda values: values[..., -n_niches:].astype(np.float32))),
-                reference_slope=_reference_slopes(context, evidence),
+                reference_slope=reference[:, 1:],
                 converged=evidence.fit.converged.cpu().numpy(),
                 dispersion=to_numpy(evidence.fit.dispersion),
                 working_dispersion=to_numpy(evidence.fit.working_dispersion),
@@ -59,15 +60,37 @@ def estimate_genes(context: Context, genes: Genes, shared: Shared) -> BlockResul
     return BlockResult(Totals.of(genes), by_bandwidth, intercepts[middle(intercepts)], Shared(np.stack(variances)))
 
 
-def _reference_slopes(context: Context, evidence: PatientEvidence) -> Array:
-    """The mean slopes in the reference arm of each contrast that has one (genes, contrasts, niches)."""
-    cells, contrasts = context.cells, context.study.contrasts
-    slopes = np.full((len(evidence.fit.converged), len(contrasts), cells.n_niches), np.nan, np.float32)
-    for number, contrast in enumerate(contrasts):
-        if contrast.is_arm_difference:
-            arm = context.tensor(contrast.reference[cells.units])
-            slopes[:, number] = to_numpy(mean_slopes(evidence.weighted[:, arm])[:, -cells.n_niches :])
-    return slopes
+def _exact(context: Context, genes: Genes, shared: Shared) -> Iterator[tuple[PatientEvidence, Estimates, Array]]:
+    """At each bandwidth: the evidence, each contrast's estimates, and the slopes in its reference arm."""
+    estimator = estimator_for(context, shared)
+    for evidence in patient_evidence(context, genes, shared):
+        tested = join([estimator.test(evidence, design).estimates() for design in evidence.designs], np.stack, 1)
+        slopes = [_reference_slopes(context, evidence.weighted, arm) for arm in context.reference_arms()]
+        yield evidence, tested, np.stack(slopes, 1)
+
+
+def _screened(context: Context, genes: Genes, shared: Shared) -> Iterator[tuple[FirstLook, Estimates, Array]]:
+    """The same from a first look, which the exact algebra replaces wherever it could lead to a call."""
+    arms = context.reference_arms()
+    for bandwidth, look in enumerate(first_look(context, genes, shared)):
+        found = [(one.estimates(), to_numpy(slopes)) for one, slopes in map(look.classes.test, look.designs, arms)]
+        tested, reference = join([one for one, _ in found], np.stack, 1), np.stack([slopes for _, slopes in found], 1)
+        wanted = promising(context, genes, tested)
+        if len(chosen := np.flatnonzero(wanted.any(1))):
+            known = Shared(np.append(0, look.variance.cpu())[None])
+            (evidence,) = patient_evidence(context.at_bandwidth(bandwidth), genes[chosen], known)
+            for contrast in np.flatnonzero(wanted.any(0)).tolist():
+                weighted, at = evidence.weighted[context.tensor(wanted[chosen, contrast])], wanted[:, contrast]
+                for name, values in vars(across_patients(weighted, look.designs[contrast]).estimates()).items():
+                    getattr(tested, name)[at, contrast] = values
+                reference[at, contrast] = _reference_slopes(context, weighted, arms[contrast])
+        yield look, tested, reference
+
+
+def _reference_slopes(context: Context, weighted: Weighted, arm: Tensor) -> Array:
+    if len(arm) == 0:
+        return np.full((len(weighted.precision), context.cells.n_niches), np.nan, np.float32)
+    return to_numpy(mean_slopes(weighted[:, arm])[:, -context.cells.n_niches :])
 
 
 def _pilot(number: int, index: IndexPlan, context: Context) -> Request[BlockResult]:

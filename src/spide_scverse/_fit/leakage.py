@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from spide_scverse._arrays import Array
+from spide_scverse._arrays import Array, take
 from spide_scverse._cells.leak_rates import estimate_leakage
 from spide_scverse._cells.transfer import Transfer
 from spide_scverse._fit.plan import Plan, drawn_by_name
@@ -26,8 +26,7 @@ class Piece:
 
     def arrays(self) -> list[Array]:
         genes = slice(self.genes[0], self.genes[-1] + 1)
-        spans = [values[self.cells, genes] for values in self.batch]
-        return [span if span.shape[1] == len(self.genes) else span.take(self.genes - genes.start, 1) for span in spans]
+        return [take(values[self.cells, genes], self.genes - genes.start, 1) for values in self.batch]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A cluster is sent the piece, and not the batch."""

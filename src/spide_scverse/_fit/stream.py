@@ -22,6 +22,8 @@ from spide_scverse._model import Cohort, Resources, Settings
 from spide_scverse._run.device import block_size, shrinking_blocks
 from spide_scverse._run.scheduler import Task, progress_bar, run_tasks
 
+# Of the exact algebra on an index type, as counted below. With less, a first look costs more than it saves.
+MIN_WORK_TO_SCREEN = 5e6
 CHANGED = "The counts or genes have changed since the fit: {} may have been renamed. Restore them, or refit."
 # Zarr reads a store that is not there as zeros.
 UNSEEN = (
@@ -81,7 +83,10 @@ class Stream:
         size = resources.block_size or block_size(
             elements_per_gene, torch.device("cpu") if resources.client else device
         )
-        return Context(cells, self.cohort.study, self.settings, device, size, self.cohort.is_normalised)
+        work = len(cells.rows) * cells.n_niches + len(cells.units) * cells.n_niches**3
+        is_large = work * int(self.cohort.is_gene.sum()) >= MIN_WORK_TO_SCREEN
+        is_screened = is_large and self.settings.rules.estimator == "tiled"
+        return Context(cells, self.cohort.study, self.settings, device, size, self.cohort.is_normalised, is_screened)
 
 
 def _work(

@@ -37,7 +37,7 @@ def inflation_table(fit: Fit, tests: list[ContrastTest], min_samples: int) -> pd
 
 def _triplets(fit: Fit, test: ContrastTest) -> pd.DataFrame:
     genes, contrast = fit.genes, test.contrast
-    row, niche = np.nonzero(np.isfinite(test.triplets.pvalue))
+    row, niche = test.by_pvalue
     pvalues, index = np.stack([one.pvalue[row, niche] for one in test.bandwidths], -1), genes.index[row]
     best = np.nan_to_num(pvalues, nan=2).argmin(-1)
     bandwidth = np.array([one.bandwidth for one in test.bandwidths])[best]
@@ -91,18 +91,19 @@ def _triplets(fit: Fit, test: ContrastTest) -> pd.DataFrame:
 
 def _rolled_up(fit: Fit, test: ContrastTest, triplets: pd.DataFrame) -> Iterator[pd.DataFrame]:
     """Per (gene, index type), then per gene: the combined test, its direction, and its strongest triplet."""
-    row, pvalue = np.nonzero(np.isfinite(test.triplets.pvalue))[0], triplets["pvalue"].to_numpy()
-    order, up = np.argsort(pvalue, kind="stable"), triplets["estimate"].to_numpy() > 0
+    row, pvalue, up = test.by_pvalue[0], triplets["pvalue"].to_numpy(), triplets["estimate"].to_numpy() > 0
     for group, family in ((row, test.by_index), (fit.genes.gene[row], test.by_gene)):
-        found, first, n_tests = np.unique(group[order], return_index=True, return_counts=True)
-        best, clear = order[first], pvalue * np.bincount(group)[group] < ALPHA
+        n_tests, first = np.bincount(group), np.full(len(family.pvalue), len(row))
+        np.minimum.at(first, group, np.arange(len(row)))
+        found = np.flatnonzero(n_tests)
+        best, clear = first[found], pvalue * n_tests[group] < ALPHA
         both_ways = (np.bincount(group, clear & up) * np.bincount(group, clear & ~up))[found] > 0
         of_strongest = ["gene", "index_type", "niche_type", "contrast", "sigma", "estimate"]
         columns = {name: triplets[name].values[best] for name in of_strongest} | {
             "direction": labelled(np.where(both_ways, 2, up[best]), ["down", "up", "mixed"]),
             "pvalue": family.pvalue[found],
             "qvalue": family.qvalue[found],
-            "n_tests": n_tests,
+            "n_tests": n_tests[found],
             "leak_suspect": triplets["leak_suspect"].values[best],
         }
         yield pd.DataFrame(columns, copy=False)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -33,6 +33,13 @@ class ContrastTest:
     triplets: Family  # (rows, niches)
     by_index: Family  # (rows,)
     by_gene: Family  # (genes,)
+
+    @cached_property
+    def by_pvalue(self) -> tuple[Array, ...]:
+        """The rows and the niches of the tested triplets, in order."""
+        pvalue = self.triplets.pvalue
+        tested = np.flatnonzero(np.isfinite(pvalue))
+        return np.divmod(tested[pvalue.ravel()[tested].argsort(kind="stable")], pvalue.shape[1])
 
 
 def run_tests(

@@ -24,6 +24,8 @@ def student_errors(variance: Array, df: Array, alpha: Array | float) -> tuple[Ar
 
 def cauchy(pvalues: Array) -> Array:
     """Combine the last axis with equal weights, ignoring NaN. A lone p-value stays as it is."""
+    if pvalues.shape[-1] == 1:
+        return pvalues[..., 0]
     n = np.isfinite(pvalues).sum(-1)
     total = np.nansum(1 / np.tan(np.pi * np.minimum(pvalues, MAX_COMBINED_P)), -1)
     return np.where(n > 1, np.arctan2(n, total) / np.pi, np.fmin.reduce(pvalues, -1))

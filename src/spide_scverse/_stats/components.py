@@ -9,12 +9,12 @@ from spide_scverse._stats.least_squares import LeastSquares, UnitDesign, Weighte
 
 # Each step's genes, and the cap on a gene's influence in SD. The first steps need only come near, but must go far.
 SCORING_STEPS = ((32, 100), (64, 4), (256, 4))
-MAX_VARIANCE = 10
+FIRST_VARIANCE, MAX_VARIANCE = 1e-3, 10
 
 
 def slope_variance(information: Tensor, weighted_slopes: Tensor, design: UnitDesign, genes: Tensor) -> Tensor:
     """The variance of each niche's slope between units, shared by these genes, with each one's influence capped."""
-    variance = information.new_full(information.shape[-1:], 1e-3)
+    variance = information.new_full(information.shape[-1:], FIRST_VARIANCE)
     free = torch.ones_like(variance, dtype=torch.bool)
     genes = genes[information.diagonal(0, -2, -1).sum((1, 2))[genes].argsort()]
     for n_genes, cap in SCORING_STEPS:
@@ -37,9 +37,13 @@ def scoring_step(
     for part in gene_chunks(len(genes), design):
         weighted = weigh(information[genes[part]], weighted_slopes[genes[part]], variance)
         fit = least_squares(weighted, design)
-        expected, size, information_of_genes = _rough_moments(weighted, fit)
-        score += torch.minimum(fit.residual.square().sum(1) - expected, cap * size).sum(0)
+        expected, size, information_of_genes = rough_moments(weighted, fit)
+        score += torch.minimum((fit.residual.square() - expected).sum(1), cap * size).sum(0)
         curvature += information_of_genes.sum(0)
+    return after_step(variance, score, curvature, free)
+
+
+def after_step(variance: Tensor, score: Tensor, curvature: Tensor, free: Tensor | bool = True) -> Tensor:
     moving = free & ((variance > 0) | (score > 0))
     curvature = curvature * torch.outer(moving, moving) + (1e-6 * (1 + curvature.diagonal().abs())).diag()
     return (variance + torch.linalg.solve_ex(curvature, score * moving)[0]).clamp(0, MAX_VARIANCE)
@@ -80,8 +84,8 @@ def _moments(precision: Tensor, loading: Tensor) -> tuple[Tensor, Tensor]:
     return (precision - explained).diagonal(0, -2, -1).sum(1), information
 
 
-def _rough_moments(weighted: Weighted, fit: LeastSquares) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean of `_moments`, the root of its information's diagonal, and that information, in niches³ not niches⁴.
+def rough_moments(weighted: Weighted, fit: LeastSquares) -> tuple[Tensor, Tensor, Tensor]:
+    """Each unit's mean in `_moments`, the root of its information's diagonal, and that information, in niches³.
 
     The correlations only steer a step, so they are those that the residuals would have with nothing fitted.
     """
@@ -90,4 +94,4 @@ def _rough_moments(weighted: Weighted, fit: LeastSquares) -> tuple[Tensor, Tenso
     size = ((own * (own - 2 * explained)).sum(1) + squared_overlaps(loading)).clamp_min_(0).sqrt_()
     unfitted = weighted.precision.square().sum(1)
     scale = size / unfitted.diagonal(0, -2, -1).clamp_min(1e-30).sqrt()
-    return (own - explained).sum(1), size, unfitted.mul_(scale[:, None]).mul_(scale[..., None])
+    return own - explained, size, unfitted.mul_(scale[:, None]).mul_(scale[..., None])

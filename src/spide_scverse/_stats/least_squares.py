@@ -20,7 +20,7 @@ class Weighted:
     weighted_slopes: Tensor  # (genes, units, niches): the precision times the unit's own slopes
     correction: Tensor | None = None  # (genes, units, niches): the same, for what leaked counts would add to them
 
-    def __getitem__(self, index: slice | tuple[slice, Tensor]) -> Self:
+    def __getitem__(self, index: slice | Tensor | tuple[slice, Tensor]) -> Self:
         return each_field(self, lambda values: None if values is None else values[index])
 
 
@@ -144,6 +144,8 @@ def gene_chunks(n_genes: int, design: UnitDesign) -> list[slice]:
 def per_patient(values: Tensor, patient: Tensor) -> Tensor:
     """Sum (genes, units, ...) within patients."""
     n_patients = int(patient.max()) + 1
+    if n_patients == len(patient):
+        return values
     return values.new_zeros((len(values), n_patients, *values.shape[2:])).index_add_(1, patient, values)
 
 

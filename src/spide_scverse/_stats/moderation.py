@@ -27,6 +27,11 @@ EM_STEPS = 40
 # Below the first number of triplets the test is a t-test; it fades into the moderated test up to the second.
 FADE_TRIPLETS = (30, 400)
 ROWS_PER_CHUNK = 4096
+# Smaller p-values are computed again in float64. The least weights keep products clear of slow, denormal numbers.
+FLOAT32_TAIL = 1e-4
+LOG2_LEAST = {torch.float32: -55, torch.float64: -500}
+# Newton's method leaves an interval's width within about the square of its last step.
+LAST_STEP = 0.01
 
 
 @dataclass(frozen=True)
@@ -81,40 +86,49 @@ class VariancePosterior:
         """Each estimate is first drawn in from its t tail to the normal one."""
         if not self.trust:
             return student_pvalue(estimate, self.sandwich_variance, self.df)
-        out = np.empty(len(estimate))
-        for rows, part, weights in self._chunks():
-            spread = part.tail_df * part._variance(weights)
-            out[rows] = part._log_tail(weights, np.sqrt(spread * np.log1p(estimate[rows] ** 2 / spread)))[0]
-        return np.exp(out).clip(MIN_PVALUE, 1)
+        out = self._pvalue(estimate, torch.float32)
+        far = np.flatnonzero(out < FLOAT32_TAIL)
+        out[far] = self[far]._pvalue(estimate[far], torch.float64)
+        return out.clip(MIN_PVALUE, 1)
 
     def errors(self, alpha: Array) -> tuple[Array, Array]:
         """Standard errors, and the half-widths of intervals: the estimates whose p-values would be `alpha`."""
         if not self.trust:
             return student_errors(self.sandwich_variance, self.df, alpha)
         error, half_width = np.empty(len(alpha)), np.empty(len(alpha))
-        for rows, part, weights in self._chunks():
-            error[rows] = np.sqrt(part._variance(weights))
-            # Intervals lie far from the tail that needs float64.
-            width, weights = -special.ndtri(alpha[rows] / 2) * error[rows], weights.clamp_min(1e-15).float()
+        for rows, part, weights in self._chunks(torch.float32):
+            error[rows], log_alpha = np.sqrt(part._variance(weights)), np.log(alpha[rows])
+            width, moving = -special.ndtri(alpha[rows] / 2) * error[rows], np.arange(len(weights))
             for _ in range(30):
-                log_tail, slope = part._log_tail(weights, width, with_slope=True)
-                step = ((log_tail - np.log(alpha[rows])) / (slope * width + 1e-9)).clip(-0.5, 0.5)
-                width = width * np.exp(step)
-                if np.abs(step).max() < 3e-3:
+                log_tail, slope = part[moving]._log_tail(weights, width[moving], with_slope=True)
+                step = ((log_tail - log_alpha[moving]) / (slope * width[moving] + 1e-9)).clip(-0.5, 0.5)
+                width[moving] *= np.exp(step)
+                if not (unsettled := np.abs(step) > LAST_STEP).any():
                     break
+                moving, weights = moving[unsettled], weights[unsettled]
             spread = part.tail_df * error[rows] ** 2
             half_width[rows] = np.sqrt(spread * np.expm1(np.minimum(width**2 / spread, 100)))
         return error, half_width
 
-    def _chunks(self) -> Iterator[tuple[slice, Self, Tensor]]:
+    def _pvalue(self, estimate: Array, dtype: torch.dtype) -> Array:
+        out = np.empty(len(estimate))
+        for rows, part, weights in self._chunks(dtype):
+            spread = part.tail_df * part._variance(weights)
+            out[rows] = part._log_tail(weights, np.sqrt(spread * np.log1p(estimate[rows] ** 2 / spread)))[0]
+        return np.exp(out)
+
+    def _chunks(self, dtype: torch.dtype) -> Iterator[tuple[slice, Self, Tensor]]:
+        least = 2.0 ** LOG2_LEAST[dtype]
+        priors = torch.from_numpy(self.priors).to(dtype).clamp_min(least)
         for rows in chunks(len(self.df), ROWS_PER_CHUNK):
             part = self[rows]
-            weights = _likelihood(part.sandwich_variance / part.scale, part.df)
-            weights *= torch.from_numpy(_share_in_strata(part.stratum, len(self.priors)) @ self.priors)
-            yield rows, part, weights.div_(weights.sum(1, keepdim=True))
+            weights = _likelihood(part.sandwich_variance / part.scale, part.df, dtype)
+            weights *= torch.from_numpy(_share_in_strata(part.stratum, len(priors))).to(dtype) @ priors
+            yield rows, part, weights.div_(weights.sum(1, keepdim=True)).clamp_min_(least)
 
     def _variance(self, weights: Tensor) -> Array:
-        return self.trust * self.scale * (weights.numpy() @ GRID) + (1 - self.trust) * self.sandwich_variance
+        mean = (weights @ weights.new_tensor(GRID)).numpy()
+        return self.trust * self.scale * mean + (1 - self.trust) * self.sandwich_variance
 
     def _log_tail(self, weights: Tensor, size: Array, with_slope: bool = False) -> tuple[Array, Array]:
         """The log null probability of an estimate beyond ±size and, if asked for, how fast it falls with the size."""
@@ -167,10 +181,12 @@ def _share_in_strata(stratum: Array, n_strata: int) -> Array:
     return (1 - np.abs(stratum[:, None] - np.arange(n_strata))).clip(0)
 
 
-def _likelihood(ratio: Array, df: Array) -> Tensor:
+def _likelihood(ratio: Array, df: Array, dtype: torch.dtype = torch.float64) -> Tensor:
     """The scaled chi-squared likelihood of each value on the grid (rows, grid), up to a factor per row."""
-    log2 = torch.from_numpy(np.column_stack([df, df * ratio]) @ np.stack([np.log(GRID), 1 / GRID]) / -math.log(4))
-    return log2.sub_(log2.amax(1, keepdim=True)).clamp_min_(-500).exp2_()
+    best = ratio.clip(GRID[0], GRID[-1])
+    of_rows = torch.from_numpy(np.stack([df, df * ratio, -df * (np.log(best) + ratio / best)])).to(dtype)
+    of_grid = of_rows.new_tensor(np.stack([np.log(GRID), 1 / GRID, np.ones(len(GRID))]) / -math.log(4))
+    return (of_rows.T @ of_grid).clamp_(LOG2_LEAST[dtype], 0).exp2_()
 
 
 def _priors(ratio: Array, df: Array, share: Array) -> Array:

@@ -1,0 +1,128 @@
+"""Evidence at slopes of zero, with each unit's information taken from a class of like genes.
+
+A class is a model gene, so a gene's class depends on that gene alone. The scores are the gene's own. They cost the
+number of niches per cell, where an information matrix costs its square.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from spide_scverse._cells.block import Block, Terms
+from spide_scverse._cells.cell_model import CellDesign, Coefficients
+from spide_scverse._cells.evidence import INTERCEPT_RIDGE, NUISANCE_RIDGE, OwnShare, Tiles
+from spide_scverse._cells.slabs import large_array
+
+# The ratios between neighbouring classes: of a cell's weight, and of what a tile's intercept adds to its variance.
+WEIGHT_STEP, TILE_STEP = 8.0, 3.0
+# It only sets how a model gene's weights follow depth.
+USUAL_DISPERSION = 0.3
+
+
+@dataclass(frozen=True)
+class Models:
+    """A model gene for each class, on the first axis."""
+
+    variance: Tensor  # (classes,): of the tiles' intercepts
+    information: Tensor  # (classes, units, niches, niches)
+    taken_up: Tensor  # (classes, tile slabs, slopes, length): of each tile's residual, by the intercepts
+    on_nuisance: Tensor  # (classes, units, niches, other slopes): of their scores, by each unit's slopes on the others
+    share: Tensor  # (classes, strata): of its unit's information, per unit of weight
+    between_tiles: Tensor  # (classes, units): what the tiles' variance adds to the scores', over the information
+
+    @classmethod
+    def of(cls, design: CellDesign, tiles: Tiles, n_niches: int, weight: Tensor, inflation: Tensor) -> Self:
+        columns, n_other = design.columns.permute(1, 2, 0), design.n_slopes - n_niches
+        levels, level = weight.float().unique(return_inverse=True)
+        weights = (columns[..., 1:2] * (1 - USUAL_DISPERSION * levels).clamp_min(0)).exp_() * columns[..., :1] * levels
+        slopes = columns[..., 1:].contiguous()
+        products = torch.stack([(slopes * one[..., None]).mT @ slopes for one in weights.unbind(-1)], 1)
+        products = design.slabs.total(products)[:, level]
+
+        # From here, (tile slabs, classes, columns, length) and (strata, classes, ...).
+        variance, group = ((inflation - 1) / (weight * tiles.usual_size)).float(), tiles.slabs.group
+        sums = tiles.sums(weights, n_columns=len(design.columns)).permute(1, 3, 0, 2)[:, level]
+        kept = 1 / (1 + variance[:, None, None] * sums[:, :, :1])
+        in_stratum = tiles.slabs.total((sums * kept).sum(-1, keepdim=True))
+        mean = (in_stratum[:, :, 1:] / (in_stratum[:, :, :1] + INTERCEPT_RIDGE)).float()[group]
+        taken_up = torch.addcmul(mean, sums[:, :, 1:], variance[:, None, None]).mul_(kept)
+        by_stratum = products - tiles.slabs.total(taken_up @ sums[:, :, 1:].mT)
+        whole = design.per_unit(by_stratum + by_stratum.mT).transpose(0, 1) / 2
+        other, cross = whole[..., :n_other, :n_other], whole[..., :n_other, n_other:]
+        on_nuisance = torch.linalg.solve_ex(other + NUISANCE_RIDGE * other.new_ones(n_other).diag(), cross)[0].mT
+
+        trace = by_stratum.diagonal(0, -2, -1)[..., n_other:].sum(-1).clamp_min(0)
+        in_unit = design.per_unit(trace) + 1e-30
+        share = trace / in_unit[design.unit] / design.slabs.total(weights.sum(1))[:, level]
+        left = (sums[:, :, 1:] - taken_up * sums[:, :, :1])[:, :, n_other:]
+        between = design.per_unit(tiles.slabs.total(left.square_().sum((2, 3)))) / in_unit
+        information = whole[..., n_other:, n_other:] - on_nuisance @ cross
+        return cls(variance, information, taken_up.transpose(0, 1), on_nuisance.float(), share.T, between.T)
+
+
+@dataclass(frozen=True)
+class GeneClass:
+    """The `Evidence` of genes whose information is a number times the class's."""
+
+    genes: Tensor  # positions in the block
+    information: Tensor  # (units, niches, niches), in float64
+    scale: Tensor  # (units, 1, genes)
+    responses: Tensor  # (2, units, niches, genes): the weighted slopes, and their correction
+
+    def slopes_of(self, kept: Tensor) -> Self:
+        """Some of the genes, without the correction."""
+        return type(self)(self.genes[kept], self.information, self.scale[..., kept], self.responses[:1, ..., kept])
+
+
+def class_evidence(
+    block: Block, tiles: Tiles, cells: list[Tensor], n_niches: int, own: OwnShare
+) -> tuple[list[GeneClass], Tensor]:
+    """With the tiles' variances. `cells` are the `cell_terms` of the fit without the niches."""
+    design, classes, n_other = block.design, [], block.design.n_slopes - n_niches
+    tile_weight, *tile_residuals = (tiles.sums(values)[0] for values in cells)
+    totals = tiles.slabs.total(tile_weight.sum(1)).nan_to_num_(0) * (block.totals > 0)
+    variance = tiles.variance(tile_weight, tile_residuals[0], totals).nan_to_num(0)
+    weight = (totals.sum(0) / len(tiles.slot)).clamp(1e-4, 1e4)
+    steps = _nearest_power(weight, WEIGHT_STEP), _nearest_power(1 + variance * weight * tiles.usual_size, TILE_STEP)
+    kinds, member, sizes = torch.stack(steps).unique(dim=1, return_inverse=True, return_counts=True)
+    models, order, sizes = Models.of(design, tiles, n_niches, *kinds), member.argsort(), sizes.tolist()
+
+    ratio = design.per_unit(totals * models.share[member].T)
+    # Where a gene's tiles vary more than its model's, its scores and its information both count for less.
+    excess = (variance * ratio - models.variance[member]) * models.between_tiles[member].T
+    share, trust = own.by_unit.T, (ratio > 0) / (1 + excess).clamp_min(0.1)
+    factors = torch.stack([trust * share, trust * share * (share / own.overall - 1), trust * share**2 * ratio]).float()
+
+    scores = variance.new_zeros((2, design.n_units, design.n_slopes, block.n_genes))
+    for score, residual in zip(scores, cells[1:], strict=False):
+        for run, values in zip(block.runs, block.split(residual), strict=True):
+            score.index_add_(0, design.unit[run.stratum], run.by_column[:, 1:] @ values)
+    by_gene = factors, scores, *tile_residuals
+    parts = (values.gather(-1, order.expand_as(values)).split(sizes, -1) for values in by_gene)
+    for number, (genes, factor, score, *residuals) in enumerate(zip(order.split(sizes), *parts, strict=True)):
+        score = score.contiguous()
+        for whole, residual in zip(score, residuals, strict=False):
+            whole.index_add_(0, design.unit[tiles.slabs.group], models.taken_up[number] @ residual, alpha=-1)
+        found, leaked = score[:, :, n_other:] - models.on_nuisance[number] @ score[:, :, :n_other]
+        on_own, on_diluted, scale = factor[:, :, None]
+        responses = torch.stack([(found - leaked) * on_own, found * on_diluted + leaked * on_own])
+        classes.append(GeneClass(genes, models.information[number], scale, responses))
+    return classes, variance
+
+
+def cell_terms(block: Block, at: Coefficients) -> list[Tensor]:
+    """The cells' weights, their residuals, and any part of those that leaked in, each (slabs, length, genes)."""
+    weights, *residuals = large_array(block.design.columns, (2 if block.leaked is None else 3, *block.counts.shape))
+    terms = list(map(Terms, block.scratch(1, lambda one: one[0]), block.split(residuals[0]), block.split(weights)))
+    # A stratum with no counts says nothing of slopes.
+    has_counts = (block.totals > 0)[:, None].float()
+    for run, own in zip(block.linearise(at, terms), terms, strict=True):
+        if block.leaked is not None:
+            residuals[1][run.slabs].copy_(block.leaked[run.slabs]).div_(own.inflation).mul_(has_counts[run.stratum])
+    return [weights, *residuals]
+
+
+def _nearest_power(values: Tensor, base: float) -> Tensor:
+    return base ** (values.log() / values.new_tensor(base).log()).round()

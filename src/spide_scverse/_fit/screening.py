@@ -1,0 +1,83 @@
+"""With many niches, a cheap first look at every gene, and the exact algebra for those that could be called.
+
+The exact algebra costs the cube of the niches for each gene and patient, and most genes show nothing.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from scipy.special import ndtri
+from torch import Tensor
+
+from spide_scverse._arrays import Array, chunks
+from spide_scverse._cells.block import Block
+from spide_scverse._cells.dispersion import Histogram
+from spide_scverse._cells.evidence import OwnShare, Tiles
+from spide_scverse._cells.screen import GeneClass, cell_terms, class_evidence
+from spide_scverse._cells.solver import solve
+from spide_scverse._fit.context import Context, Genes, Shared
+from spide_scverse._fit.methods.estimator import GeneFit
+from spide_scverse._model import MAX_LEAKED_SHARE, Estimates
+from spide_scverse._stats.by_class import Classes, variance_by_class
+from spide_scverse._stats.least_squares import UnitDesign
+
+# The share of genes that chance alone sends on to the exact algebra, for each contrast.
+PASSED_BY_CHANCE = 0.01
+# The evidence takes up what is left of the intercepts and of depth, so their fit need not go far.
+TOLERANCE = 300
+
+
+@dataclass(frozen=True)
+class FirstLook:
+    """Some genes at one bandwidth, as in `PatientEvidence`."""
+
+    classes: Classes
+    tile_variance: Tensor
+    fit: GeneFit
+    designs: list[UnitDesign]
+    variance: Tensor
+
+
+def first_look(context: Context, genes: Genes, shared: Shared) -> Iterator[FirstLook]:
+    """At each bandwidth in turn. One fit without the niches serves them all."""
+    cells, n_niches, n_genes = context.cells, context.cells.n_niches, len(genes.positions)
+    designs = [context.cell_design(bandwidth, cells.stratum) for bandwidth in range(len(cells.niches))]
+    tiles = [Tiles.of(cells.tiles(bandwidth), cells.stratum, design) for bandwidth, design in enumerate(designs)]
+    own, fits, variances = OwnShare.of(genes.totals, genes.leaked_totals, context.device), [], []
+    classes: list[list[GeneClass]] = [[] for _ in designs]
+    for some in chunks(n_genes, context.block_size):
+        counts = genes[some].counts
+        block = Block.of(designs[0].without(n_niches), counts, genes[some].leaked)
+        fit = solve(replace(block, leaked=None), Histogram.of(counts), context.settings.max_iter, TOLERANCE)
+        values = cell_terms(block, fit.coefficients)
+        fits.append(GeneFit(fit.converged, fit.coefficients.dispersion, torch.ones_like(fit.coefficients.dispersion)))
+        blocks = (replace(block, design=design) for design in designs)
+        found = [class_evidence(*pair, values, n_niches, own[some]) for pair in zip(blocks, tiles, strict=True)]
+        variances.append(torch.stack([variance for _, variance in found]))
+        for so_far, (new, _) in zip(classes, found, strict=True):
+            so_far += [replace(one, genes=one.genes + some.start) for one in new]
+    of_genes = GeneFit(*map(torch.cat, zip(*fits, strict=True)))
+    for bandwidth, tile_variance in enumerate(torch.cat(variances, 1)):
+        unit_designs = context.unit_designs(bandwidth)
+        if shared.variances is None:
+            is_pilot = context.tensor(np.isin(np.arange(n_genes), np.asarray(shared.pilot))) & of_genes.converged
+            variance = variance_by_class(classes[bandwidth], unit_designs[0], is_pilot)
+        else:
+            variance = context.tensor(shared.variances[bandwidth, 1:])
+        yield FirstLook(Classes.weighed(classes[bandwidth], variance), tile_variance, of_genes, unit_designs, variance)
+
+
+def promising(context: Context, genes: Genes, found: Estimates) -> Array:
+    """From the first look (genes, contrasts, niches), the genes and contrasts that get the exact algebra.
+
+    A pooled slope makes zero the wrong place to look from, so it sends on the gene's other contrasts too.
+    """
+    with np.errstate(all="ignore"):
+        squared = found.estimate**2 / (found.model_variance + found.variance) * 2
+        if not context.settings.rules.is_moderated:
+            squared = np.fmax(squared, found.df * np.log1p(found.estimate**2 / found.variance / found.df))
+    stands_out = (squared > ndtri(PASSED_BY_CHANCE / 2 / squared.shape[-1]) ** 2).any(-1)
+    is_tested = genes.leaked_totals.sum(0) <= MAX_LEAKED_SHARE * genes.totals.sum(0)
+    return (stands_out | stands_out[:, :1]) & is_tested[:, None]

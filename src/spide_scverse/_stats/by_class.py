@@ -1,0 +1,131 @@
+"""The regression across patients for classes of genes, at the cost of the niches squared for each gene.
+
+The exact algebra is done for each class's model gene. Each gene's evidence is then put through that regression, after
+dividing it by the gene's usual weight in such units, as in each arm. The errors are the gene's own.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from spide_scverse._arrays import each_field, join
+from spide_scverse._cells.screen import GeneClass
+from spide_scverse._stats.across import Contrasts, Leverage
+from spide_scverse._stats.components import FIRST_VARIANCE, SCORING_STEPS, after_step, rough_moments
+from spide_scverse._stats.least_squares import UnitDesign, Weighted, least_squares, per_patient, weigh
+
+# A gene's usual weight is a linear fit over units, and so could fall below zero.
+MIN_USUAL_WEIGHT = 1e-3
+# A gene's own leverage is a guess, which must not make an error infinite.
+MAX_LEVERAGE = 0.9
+# With one, the errors are too large where units have about as many cells as there are niches.
+GRADIENT_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Classes:
+    """Each unit's evidence once slopes are allowed to vary between units, as `Weighted` is."""
+
+    models: Weighted  # with a model gene for each class
+    members: list[GeneClass]  # their `information` is the precision
+
+    @classmethod
+    def weighed(cls, classes: list[GeneClass], variance: Tensor) -> Self:
+        """A gene takes its model's weights, times a number that makes them right on average over the niches."""
+        information = torch.stack([one.information for one in classes])
+        models = weigh(information, information[..., 0], variance)
+        traces = models.precision.diagonal(0, -2, -1).sum(-1).clamp_min(1e-30)
+        between = ((models.precision.square() @ variance).sum(-1) / traces).clamp(0, 1 - 1e-5).float()
+        kept = (torch.ones_like(variance).diag() - models.precision * variance).float()
+        members = []
+        for one, precision, share, shrinkage in zip(classes, models.precision.float(), between, kept, strict=True):
+            factor = 1 / (1 + (one.scale - 1) * share[:, None, None])
+            responses = (shrinkage @ one.responses).mul_(factor)
+            members.append(GeneClass(one.genes, precision, one.scale * factor, responses))
+        return cls(models, members)
+
+    def test(self, design: UnitDesign, reference: Tensor) -> tuple[Contrasts, Tensor]:
+        """As `across_patients`; and the mean slopes of the `reference` units (genes, niches)."""
+        fit = least_squares(self.models, design)
+        leverage, parts, means = Leverage.of(self.models.precision, fit), [], []
+        rows, estimable = fit.whitened().float(), fit.estimable[:, design.tested]
+        for number, (one, usual) in enumerate(zip(self.members, self._usual_weights(design), strict=True)):
+            model = each_field(leverage, lambda values: values[number].float())  # noqa: B023
+            weight, responses, parts_of = one.scale / usual, one.responses / usual, model.variance[..., None]
+            # The share of a gene's own slope that this regression would return.
+            returned = (model.variance.T @ weight[:, 0] / parts_of.sum(0)).nan_to_num(1).clamp_min(1e-6)
+            whitened, residual = _regress(one.information, weight, responses, rows[number].flatten(0, 1))
+            estimate, correction = fit.root[number, design.tested].float() @ whitened
+            errors = per_patient(model.influence.mT @ residual, design.patient).div_(returned)
+
+            own, of_model = (per_patient(v[None], design.patient)[0] for v in (parts_of * weight, parts_of))
+            fitted_share = (1 - 1 / model.inflation[..., None]) * own / (of_model * returned + 1e-30)
+            errors *= (1 - fitted_share.nan_to_num_(0).clamp_(0, MAX_LEVERAGE)).rsqrt_()
+            df = model.df[:, None] * (_effective_number(own) / _effective_number(of_model)).clamp_max(1.2)
+            model_variance = model.variance.T @ (weight / usual)[:, 0] / returned**2
+            sandwich, of_correction = errors.square().sum(1)
+            found = (values.T for values in (estimate, model_variance, sandwich, df, correction, of_correction))
+            parts.append(Contrasts.where(estimable[number], tuple(found), errors[0].permute(2, 1, 0)))
+            in_arm = one.scale[reference] * one.information[reference].diagonal(0, 1, 2)[..., None]
+            means.append(((in_arm * (rows[number, reference] @ whitened[0])).sum(0) / in_arm.sum(0)).T)
+        order = torch.cat([one.genes for one in self.members]).argsort()
+        return each_field(join(parts, torch.cat), lambda values: values[order]), torch.cat(means)[order]
+
+    def scoring_terms(self, design: UnitDesign, cap: float) -> tuple[Tensor, Tensor]:
+        """The score and the curvature for the variance between units, as in `scoring_step`."""
+        fit = least_squares(self.models, design)
+        expected, size, curvature = rough_moments(self.models, fit)
+        rows, score, squares = fit.whitened().flatten(1, 2).float(), torch.zeros_like(size[0]), []
+        for number, (one, usual) in enumerate(zip(self.members, self._usual_weights(design), strict=True)):
+            own, weight = one.information.diagonal(0, 1, 2)[..., None], one.scale / usual
+            residual = _regress(one.information, weight, one.responses / usual, rows[number])[1][0] * usual
+            # A unit that weighs more than the others is fitted more closely.
+            mean = one.scale * (own - (own - expected[number, ..., None].float()) * weight).clamp_min_(0)
+            traces = own.sum(1, keepdim=True)
+            squared = ((one.scale * traces).square().sum(0) / traces.square().sum().clamp_min(1e-30))[0]
+            score += (residual.square_() - mean).sum(0).minimum(cap * size[number, :, None] * squared.sqrt()).sum(1)
+            squares.append(squared.sum())
+        return score, (curvature * torch.stack(squares)[:, None, None]).sum(0)
+
+    def _usual_weights(self, design: UnitDesign) -> Iterator[Tensor]:
+        """For each class, its genes' scales (units, 1, genes) as far as the design explains them."""
+        columns = torch.nn.functional.pad(design.per_niche, (1, 0), value=1.0)
+        weighted = columns * self.models.precision.diagonal(0, -2, -1).sum(-1, keepdim=True).clamp_min(0)
+        solutions = (torch.linalg.pinv(weighted.mT @ columns, 1e-9, hermitian=True) @ weighted.mT).float()
+        for one, solution in zip(self.members, solutions, strict=True):
+            usual = (columns.float() @ (solution @ one.scale[:, 0]))[:, None]
+            yield usual.maximum(one.scale / len(usual)).clamp_min_(MIN_USUAL_WEIGHT * one.scale.mean(0) + 1e-20)
+
+
+def variance_by_class(classes: list[GeneClass], design: UnitDesign, is_pilot: Tensor) -> Tensor:
+    """As `slope_variance`, from the genes in a mask."""
+    variance = design.per_niche.new_full(classes[0].information.shape[-1:], FIRST_VARIANCE)
+    pilot = [(one, is_pilot[one.genes].nonzero()[:, 0]) for one in classes]
+    n_pilot = sum(len(genes) for _, genes in pilot)
+    for n_genes, cap in SCORING_STEPS if n_pilot else ():
+        some = [one.slopes_of(genes[:: max(n_pilot // n_genes, 1)]) for one, genes in pilot if len(genes)]
+        variance = after_step(variance, *Classes.weighed(some, variance).scoring_terms(design, cap))
+    return variance
+
+
+def _regress(precision: Tensor, weight: Tensor, responses: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Conjugate gradients for the whitened coefficients (responses, coefficients, genes), and the residuals."""
+    gradient = direction = rows.T @ responses.flatten(1, 2)
+    whitened, size = torch.zeros_like(gradient), gradient.square().sum(1, keepdim=True)
+    for _ in range(GRADIENT_STEPS):
+        change = (precision @ (rows @ direction).view(responses.shape)).mul_(weight)
+        curved = rows.T @ change.flatten(1, 2)
+        length = size / (direction * curved).sum(1, keepdim=True).clamp_min(1e-30)
+        whitened, gradient, before = whitened + length * direction, gradient - length * curved, size
+        responses.addcmul_(change, length[:, None], value=-1)
+        size = gradient.square().sum(1, keepdim=True)
+        direction = gradient + size / before.clamp_min(1e-30) * direction
+    return whitened, responses
+
+
+def _effective_number(parts: Tensor) -> Tensor:
+    """How many equal parts would spread as these do along the first axis."""
+    return parts.sum(0).square() / parts.square().sum(0).clamp_min(1e-37)
