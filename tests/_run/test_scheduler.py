@@ -23,7 +23,7 @@ from spide_scverse._cells.block import Block
 from spide_scverse._cells.cell_model import CellDesign, Coefficients
 from spide_scverse._data.checks.arguments import checked_resources
 from spide_scverse._data.reading import read_fitted
-from spide_scverse._fit import cell_fit, driver, plan
+from spide_scverse._fit import cell_fit, driver, plan, stream
 from spide_scverse._fit.context import Shared
 from spide_scverse._fit.leakage import CountSource
 from spide_scverse._fit.stream import Request
@@ -143,8 +143,13 @@ def test_passes_over_the_cells_never_wait_for_the_device(clean, monkeypatch):
 METHODS = [{}, {"method": "mixed", "random": "slope"}, {"method": "two_stage"}, {"method": "two_stage", "stage1": "nb"}]
 
 
+@pytest.fixture(params=["exact", "screened"])
+def either_way(request, monkeypatch):
+    monkeypatch.setattr(stream, "MIN_WORK_TO_SCREEN", np.inf if request.param == "exact" else 0)
+
+
 @pytest.mark.parametrize("method", METHODS)
-def test_a_block_makes_every_tensor_on_its_own_device(adata, method):
+def test_a_block_makes_every_tensor_on_its_own_device(adata, method, either_way):
     context, genes = first_block(analyse(adata, **method))
     with torch.device("meta"):
         shared = Shared(pilot=np.arange(genes.counts.shape[1]))
@@ -154,7 +159,7 @@ def test_a_block_makes_every_tensor_on_its_own_device(adata, method):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize("method", METHODS)
-def test_cuda_agrees_with_the_cpu(method):
+def test_cuda_agrees_with_the_cpu(method, either_way):
     adata = simulate(n_genes=300, leakage=0.1)
     assert_same_results(analyse(adata.copy(), device="cuda", **method), analyse(adata, device="cpu", **method), 0.02)
 

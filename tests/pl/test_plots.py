@@ -93,7 +93,7 @@ def test_niche_draws_a_section_to_scale(done, monkeypatch):
     own = (done.obs["section"] == "P03-1").to_numpy()
     density, xy = np.log1p(spide.get.niches(done, sigma=60)["type_1"][own]).to_numpy(), done.obsm["spatial"][own]
     ax = spide.pl.niche(done, niche="type_1", sigma=60, sections="P03-1")
-    np.testing.assert_allclose(ax.collections[0].get_array(), np.sort(density))
+    np.testing.assert_allclose(ax.collections[0].get_array(), np.sort(density), rtol=2 * np.finfo(np.float32).eps)
     np.testing.assert_allclose(ax.collections[0].get_offsets(), (xy - xy.min(0))[density.argsort()], atol=1e-5)
     assert f"{np.ptp(with_gid(ax, 'scale bar').get_xdata()):g} µm" in texts(ax.texts)
     monkeypatch.setattr(_panels, "MAX_POINTS", 100)

@@ -14,7 +14,8 @@ from spide_scverse._arrays import Array, join, labelled, members
 from spide_scverse._fit.cell_fit import patient_evidence
 from spide_scverse._fit.context import Context, Genes, Shared
 from spide_scverse._fit.flat import IndexResponses
-from spide_scverse._fit.pseudobulk import pseudobulk, sum_counts
+from spide_scverse._fit.pseudobulk import Totals, pseudobulk
+from spide_scverse._fit.screening import first_look
 from spide_scverse._fit.stream import Request, Stream
 from spide_scverse._model import Estimates, Exclusion, Fit, Fitted, Options, Resources, Status
 from spide_scverse._results.columns import ALPHA, by_pvalue, inference_columns
@@ -45,9 +46,10 @@ def gene_set_table(
     fit, stream = fitted.fit, resume(replace(fitted, settings=replace(fitted.settings, tol=TOLERANCE)), resources)
     index_types = np.flatnonzero(tested_index_types(fit, options)).tolist()
     contrasts = np.flatnonzero(fit.contrasts["test"].isin(tests)).tolist()
-    parts = list(_niche_tests(stream, fitted, sets, index_types, contrasts)) if contrasts else []
+    errors, totals = _recomputed(stream, fitted, index_types, contrasts)
+    parts = list(_niche_tests(fit, sets, errors, contrasts))
     if "celltype" in tests:
-        parts += _celltype_tests(stream, fitted, sets, index_types)
+        parts += _celltype_tests(stream, fitted, sets, totals)
     if not sum(map(len, parts)):
         raise ValueError(
             f"No set has {sets.min_genes} tested genes in any index type. Lower `min_genes`, or use larger sets."
@@ -106,45 +108,56 @@ def _untested(fit: Fit, sets: GeneSets, tests: list[str], index_types: list[int]
     return left_out(nowhere, *parts)
 
 
-def _niche_tests(
-    stream: Stream, fitted: Fitted, sets: GeneSets, index_types: list[int], contrasts: list[int]
-) -> Iterator[pd.DataFrame]:
-    fit, rows, z, sd = fitted.fit, members(fitted.fit.genes.index), {}, {}
+def _recomputed(
+    stream: Stream, fitted: Fitted, index_types: list[int], contrasts: list[int]
+) -> tuple[dict[int, Array], dict[int, Totals]]:
+    """For each index type, `_patient_errors` in the order of the fit's rows, and the totals in that of the panel."""
+    rows, variances = members(fitted.fit.genes.index), fitted.fit.index.variances
+    genes, errors, totals = {index: fitted.columns[rows[index]] for index in index_types}, {}, {}
+    work = {index: partial(_patient_errors, Shared(variances[index]), contrasts) for index in genes}
+    with stream.progress("gene sets", genes) as bar:
+        found = stream.map([Request(index, np.sort(own), work[index]) for index, own in genes.items()], bar)
+    for index, own in genes.items():
+        of_errors, of_totals = zip(*found.pop(0), strict=True)
+        errors[index], totals[index] = np.concatenate(of_errors)[own.argsort().argsort()], join(of_totals)
+    return errors, totals
+
+
+def _niche_tests(fit: Fit, sets: GeneSets, errors: dict[int, Array], contrasts: list[int]) -> Iterator[pd.DataFrame]:
+    rows, z, sd = members(fit.genes.index), {}, {}
     for contrast in contrasts:
         tested = np.stack([fit.status(contrast, bandwidth) == Status.TESTED for bandwidth in range(len(fit.sigmas))], 1)
         unseen = unseen_leakage(fit, contrast)[:, None, None]
         z[contrast], sd[contrast] = _standardised(fit.genes.at(slice(None), contrast), tested, unseen)
-    genes = {index: fitted.columns[rows[index]] for index in index_types}
-    work = {index: partial(_patient_errors, Shared(fit.index.variances[index]), contrasts) for index in genes}
-    requests = [Request(index, np.sort(own), work[index]) for index, own in genes.items()]
-    with stream.progress("gene sets", genes) as bar:
-        for index, blocks in zip(genes, stream.map(requests, bar), strict=True):
-            errors, own = np.concatenate(blocks)[genes[index].argsort().argsort()], rows[index]
-            in_type, niches = sets.members[:, fit.genes.gene[own]], fit.niche_reported & ~fit.own_niches[index]
-            for (number, contrast), niche in product(enumerate(contrasts), np.flatnonzero(niches)):
-                at = own, slice(None), niche
-                scaled = errors[:, number, :, niche] / sd[contrast][at][..., None]
-                found = _compare(in_type, z[contrast][at], scaled, fit.genes.df[:, contrast][at], sets.min_genes)
-                sigma = fit.shown_sigma(found["sigma"].to_numpy(), niche)
-                yield found.assign(
-                    index_type=index, niche_type=niche, test=min(contrast, 1), contrast=contrast, sigma=sigma
-                )
+    for index, of_type in errors.items():
+        in_type, niches = sets.members[:, fit.genes.gene[rows[index]]], fit.niche_reported & ~fit.own_niches[index]
+        for (number, contrast), niche in product(enumerate(contrasts), np.flatnonzero(niches)):
+            at = rows[index], slice(None), niche
+            scaled = of_type[:, number, :, niche] / sd[contrast][at][..., None]
+            found = _compare(in_type, z[contrast][at], scaled, fit.genes.df[:, contrast][at], sets.min_genes)
+            sigma = fit.shown_sigma(found["sigma"].to_numpy(), niche)
+            codes = {"index_type": index, "niche_type": niche, "test": min(contrast, 1), "contrast": contrast}
+            yield found.assign(**codes, sigma=sigma)
 
 
-def _patient_errors(shared: Shared, contrasts: list[int], context: Context, genes: Genes) -> Array:
+def _patient_errors(shared: Shared, contrasts: list[int], context: Context, genes: Genes) -> tuple[Array, Totals]:
     """Each patient's part in the error of some contrasts (genes, contrasts, bandwidths, niches, patients)."""
-    errors = []
-    for evidence in patient_evidence(context, genes, shared):
-        found = [across_patients(evidence.weighted, evidence.designs[number]) for number in contrasts]
-        errors.append(np.stack([to_numpy(one.errors[:, -context.cells.n_niches :]) for one in found], 1))
-    return np.stack(errors, 2)
+    if not contrasts:
+        return np.empty(len(genes.positions)), Totals.of(genes)
+    if context.is_screened:
+        arms, looks = context.reference_arms(), first_look(context, genes, shared)
+        found = ([look.classes.test(look.designs[n], arms[n]).contrasts for n in contrasts] for look in looks)
+    else:
+        evidence = patient_evidence(context, genes, shared)
+        found = ([across_patients(one.weighted, one.designs[n]) for n in contrasts] for one in evidence)
+    errors = [np.stack([to_numpy(one.errors[:, -context.cells.n_niches :]) for one in tests], 1) for tests in found]
+    return np.stack(errors, 2), Totals.of(genes)
 
 
-def _celltype_tests(stream: Stream, fitted: Fitted, sets: GeneSets, index_types: list[int]) -> Iterator[pd.DataFrame]:
+def _celltype_tests(stream: Stream, fitted: Fitted, sets: GeneSets, sums: dict[int, Totals]) -> Iterator[pd.DataFrame]:
     fit, found, rows = fitted.fit, fitted.fit.celltype, members(fitted.fit.genes.index)
     z, sd = _standardised(found, np.isfinite(found.estimate))
-    sums = stream.map([Request(index, np.sort(fitted.columns[rows[index]]), sum_counts) for index in index_types])
-    for index, totals in zip(index_types, map(join, sums), strict=True):
+    for index, totals in sums.items():
         own, context = rows[index], stream.contexts[index]
         expression = pseudobulk(context, totals, stream.plan.index[index].pilot)[0]
         errors = IndexResponses.of(context, totals.genes, expression).errors[fitted.columns[own].argsort().argsort()]

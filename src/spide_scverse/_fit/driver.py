@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from spide_scverse._arrays import Array, each_field, join, middle
@@ -73,9 +74,9 @@ def _screened(context: Context, genes: Genes, shared: Shared) -> Iterator[tuple[
     """The same from a first look, which the exact algebra replaces wherever it could lead to a call."""
     arms = context.reference_arms()
     for bandwidth, look in enumerate(first_look(context, genes, shared)):
-        found = [(one.estimates(), to_numpy(slopes)) for one, slopes in map(look.classes.test, look.designs, arms)]
-        tested, reference = join([one for one, _ in found], np.stack, 1), np.stack([slopes for _, slopes in found], 1)
-        wanted = promising(context, genes, tested)
+        found, slopes, unlike = zip(*map(look.classes.test, look.designs, arms), strict=True)
+        tested, reference = join([one.estimates() for one in found], np.stack, 1), to_numpy(torch.stack(slopes, 1))
+        wanted = promising(context, genes, tested, torch.stack(unlike, 1).cpu().numpy())
         if len(chosen := np.flatnonzero(wanted.any(1))):
             known = Shared(np.append(0, look.variance.cpu())[None])
             (evidence,) = patient_evidence(context.at_bandwidth(bandwidth), genes[chosen], known)

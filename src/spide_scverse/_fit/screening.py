@@ -62,14 +62,16 @@ def first_look(context: Context, genes: Genes, shared: Shared) -> Iterator[First
     for bandwidth, tile_variance in enumerate(torch.cat(variances, 1)):
         unit_designs = context.unit_designs(bandwidth)
         if shared.variances is None:
-            is_pilot = context.tensor(np.isin(np.arange(n_genes), np.asarray(shared.pilot))) & of_genes.converged
-            variance = variance_by_class(classes[bandwidth], unit_designs[0], is_pilot)
+            # By brightness, so that every so-manyth gene spans the range, whatever the panel's order.
+            pilot = np.asarray(shared.pilot)
+            in_order = context.tensor(pilot[np.square(genes.totals[:, pilot]).sum(0).argsort()])
+            variance = variance_by_class(classes[bandwidth], unit_designs[0], in_order[of_genes.converged[in_order]])
         else:
             variance = context.tensor(shared.variances[bandwidth, 1:])
         yield FirstLook(Classes.weighed(classes[bandwidth], variance), tile_variance, of_genes, unit_designs, variance)
 
 
-def promising(context: Context, genes: Genes, found: Estimates) -> Array:
+def promising(context: Context, genes: Genes, found: Estimates, is_unlike: Array) -> Array:
     """From the first look (genes, contrasts, niches), the genes and contrasts that get the exact algebra.
 
     A pooled slope makes zero the wrong place to look from, so it sends on the gene's other contrasts too.
@@ -80,4 +82,4 @@ def promising(context: Context, genes: Genes, found: Estimates) -> Array:
             squared = np.fmax(squared, found.df * np.log1p(found.estimate**2 / found.variance / found.df))
     stands_out = (squared > ndtri(PASSED_BY_CHANCE / 2 / squared.shape[-1]) ** 2).any(-1)
     is_tested = genes.leaked_totals.sum(0) <= MAX_LEAKED_SHARE * genes.totals.sum(0)
-    return (stands_out | stands_out[:, :1]) & is_tested[:, None]
+    return (stands_out | stands_out[:, :1] | is_unlike) & is_tested[:, None]

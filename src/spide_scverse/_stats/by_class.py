@@ -6,7 +6,7 @@ dividing it by the gene's usual weight in such units, as in each arm. The errors
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -17,12 +17,18 @@ from spide_scverse._stats.across import Contrasts, Leverage
 from spide_scverse._stats.components import FIRST_VARIANCE, SCORING_STEPS, after_step, rough_moments
 from spide_scverse._stats.least_squares import UnitDesign, Weighted, least_squares, per_patient, weigh
 
-# A gene's usual weight is a linear fit over units, and so could fall below zero.
-MIN_USUAL_WEIGHT = 1e-3
+# Of a gene's mean weight. With less in an arm, the gene is too unlike its model.
+MIN_USUAL_WEIGHT = 0.1
 # A gene's own leverage is a guess, which must not make an error infinite.
 MAX_LEVERAGE = 0.9
 # With one, the errors are too large where units have about as many cells as there are niches.
 GRADIENT_STEPS = 2
+
+
+class Rough(NamedTuple):
+    contrasts: Contrasts
+    reference_slopes: Tensor  # (genes, niches)
+    is_unlike: Tensor  # (genes,): its weights are so far from its model's that these cannot be trusted
 
 
 @dataclass(frozen=True)
@@ -47,10 +53,10 @@ class Classes:
             members.append(GeneClass(one.genes, precision, one.scale * factor, responses))
         return cls(models, members)
 
-    def test(self, design: UnitDesign, reference: Tensor) -> tuple[Contrasts, Tensor]:
-        """As `across_patients`; and the mean slopes of the `reference` units (genes, niches)."""
+    def test(self, design: UnitDesign, reference: Tensor) -> Rough:
+        """As `across_patients`, with the mean slopes of the `reference` units."""
         fit = least_squares(self.models, design)
-        leverage, parts, means = Leverage.of(self.models.precision, fit), [], []
+        leverage, parts, means, unlike = Leverage.of(self.models.precision, fit), [], [], []
         rows, estimable = fit.whitened().float(), fit.estimable[:, design.tested]
         for number, (one, usual) in enumerate(zip(self.members, self._usual_weights(design), strict=True)):
             model = each_field(leverage, lambda values: values[number].float())  # noqa: B023
@@ -62,17 +68,20 @@ class Classes:
             errors = per_patient(model.influence.mT @ residual, design.patient).div_(returned)
 
             own, of_model = (per_patient(v[None], design.patient)[0] for v in (parts_of * weight, parts_of))
+            by_patient = per_patient((parts_of * (weight / usual))[None], design.patient)[0]
             fitted_share = (1 - 1 / model.inflation[..., None]) * own / (of_model * returned + 1e-30)
             errors *= (1 - fitted_share.nan_to_num_(0).clamp_(0, MAX_LEVERAGE)).rsqrt_()
-            df = model.df[:, None] * (_effective_number(own) / _effective_number(of_model)).clamp_max(1.2)
-            model_variance = model.variance.T @ (weight / usual)[:, 0] / returned**2
+            df = model.df[:, None] * (_effective_number(by_patient) / _effective_number(of_model)).clamp_max(1.2)
+            model_variance = by_patient.sum(0) / returned**2
             sandwich, of_correction = errors.square().sum(1)
             found = (values.T for values in (estimate, model_variance, sandwich, df, correction, of_correction))
             parts.append(Contrasts.where(estimable[number], tuple(found), errors[0].permute(2, 1, 0)))
             in_arm = one.scale[reference] * one.information[reference].diagonal(0, 1, 2)[..., None]
             means.append(((in_arm * (rows[number, reference] @ whitened[0])).sum(0) / in_arm.sum(0)).T)
+            unlike.append((usual < 1.01 * MIN_USUAL_WEIGHT * one.scale.mean(0) + 1e-19).any(0)[0])
         order = torch.cat([one.genes for one in self.members]).argsort()
-        return each_field(join(parts, torch.cat), lambda values: values[order]), torch.cat(means)[order]
+        found_in_order = each_field(join(parts, torch.cat), lambda values: values[order])
+        return Rough(found_in_order, torch.cat(means)[order], torch.cat(unlike)[order])
 
     def scoring_terms(self, design: UnitDesign, cap: float) -> tuple[Tensor, Tensor]:
         """The score and the curvature for the variance between units, as in `scoring_step`."""
@@ -100,14 +109,14 @@ class Classes:
             yield usual.maximum(one.scale / len(usual)).clamp_min_(MIN_USUAL_WEIGHT * one.scale.mean(0) + 1e-20)
 
 
-def variance_by_class(classes: list[GeneClass], design: UnitDesign, is_pilot: Tensor) -> Tensor:
-    """As `slope_variance`, from the genes in a mask."""
+def variance_by_class(classes: list[GeneClass], design: UnitDesign, pilot: Tensor) -> Tensor:
+    """As `slope_variance`, from the `pilot` genes."""
     variance = design.per_niche.new_full(classes[0].information.shape[-1:], FIRST_VARIANCE)
-    pilot = [(one, is_pilot[one.genes].nonzero()[:, 0]) for one in classes]
-    n_pilot = sum(len(genes) for _, genes in pilot)
-    for n_genes, cap in SCORING_STEPS if n_pilot else ():
-        some = [one.slopes_of(genes[:: max(n_pilot // n_genes, 1)]) for one, genes in pilot if len(genes)]
-        variance = after_step(variance, *Classes.weighed(some, variance).scoring_terms(design, cap))
+    for n_genes, cap in SCORING_STEPS if len(pilot) else ():
+        chosen = pilot[:: max(len(pilot) // n_genes, 1)]
+        some = [one.slopes_of(torch.isin(one.genes, chosen)) for one in classes]
+        weighed = Classes.weighed([one for one in some if len(one.genes)], variance)
+        variance = after_step(variance, *weighed.scoring_terms(design, cap))
     return variance
 
 

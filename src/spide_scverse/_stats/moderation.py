@@ -89,7 +89,7 @@ class VariancePosterior:
         out = self._pvalue(estimate, torch.float32)
         far = np.flatnonzero(out < FLOAT32_TAIL)
         out[far] = self[far]._pvalue(estimate[far], torch.float64)
-        return out.clip(MIN_PVALUE, 1)
+        return np.where(estimate == 0, 1, out.clip(MIN_PVALUE, 1))
 
     def errors(self, alpha: Array) -> tuple[Array, Array]:
         """Standard errors, and the half-widths of intervals: the estimates whose p-values would be `alpha`."""

@@ -43,7 +43,10 @@ def condition_regression(study: Study, contrast: Contrast, units: Array, mean_ni
     columns, mean_niche = (values - group_means(group, values)[group] for values in (columns, mean_niche))
     shift, t = _last_coefficient(columns, mean_niche, len(units) - group.max() - 1)
     shifted = np.flatnonzero(np.abs(t) > MAX_NICHE_SHIFT_T)
-    if not contrast.paired:
+    if contrast.is_arm_difference and not (contrast.paired or study.covariates.size or len(shifted)):
+        # The other arms say nothing of these two, and their columns would cost the cube of their number.
+        columns = np.column_stack([contrast.reference | contrast.other, contrast.other])[units].astype(float)
+    elif not contrast.paired:
         columns = np.column_stack([np.ones(len(units)), columns])
     niche_means = {niche: mean_niche[:, niche] / mean_niche[:, niche].std() for niche in shifted.tolist()}
     return Regression(columns, patient, contrast.paired, niche_means), shift
