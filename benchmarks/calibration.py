@@ -30,6 +30,26 @@ NOTHING = {"n_pooled": 0, "n_condition": 0}
 BANDWIDTHS = (10, 30, 50, 70)
 STRIPS = {"merfish_hypothalamus_2mice": 2, "xenium_breast_crop": 8}
 REAL_RUNS = 40
+SIGMAS = (10, 30, BANDWIDTHS)
+# Model-labelled: the types of each lineage, and genes that only they express.
+MARKERS = {
+    "merfish_hypothalamus_2mice": {
+        ("OD Mature", "OD Immature"): "Mbp Opalin Ermn Gjc3 Lpar1 Ttyh2 Ndrg1 Plin3 Sgk1",
+        ("OD Immature",): "Pdgfra",
+        ("Astrocyte", "Ependymal"): "Aldh1l1 Aqp4 Mlc1",
+        ("Endothelial", "Pericytes"): "Fn1 Lmod1 Myh11 Slco1a4",
+        ("Microglia",): "Selplg Slc15a3",
+        ("Excitatory", "Inhibitory"): "Gad1 Slc17a6 Syt4",
+    },
+    "xenium_breast_crop": {
+        ("Stromal", "Myoepithelial", "Endothelial"): "ADH1B CCDC80 CXCL12 DPT FBLN1 LUM MMP2 PDGFRA POSTN PTGDS SFRP4",
+        ("Tumour", "Myoepithelial"): "CDH1 CEACAM6 EPCAM ERBB2 FASN FOXA1 GATA3 KRT7 KRT8 TACSTD2",
+        ("T_Cell",): "CD3D CD3E CD3G CD8A TRAC",
+        ("Macrophage", "Dendritic_Cell"): "C1QA C1QC CD163 CD68 LYZ",
+        ("B_Cell",): "BANK1 CD79A MS4A1",
+        ("Endothelial",): "CLDN5 CLEC14A VWF",
+    },
+}
 
 
 def cohorts(seeds, **arguments):
@@ -131,20 +151,15 @@ def real_nulls(args):
 
 
 def real_leakage(args):
+    """Pooled calls that cannot be true: a lineage's marker, in a type of another lineage."""
     for name, adata in strips(args):
-        markers, others = {}, {}
+        home = {gene: types for types, genes in MARKERS[name].items() for gene in genes.split()}
         for leakage in (False, True):
-            called = spide.get.results(analyse(adata, BANDWIDTHS, condition=None, leakage=leakage), fdr=0.05)
-            marker = called.eval("marker_ratio > 4 and estimate > 0")
-            markers[leakage] = marker.sum()
-            others[leakage] = set(called.loc[~marker, ["gene", "index_type", "niche_type"]].itertuples(index=False))
-        yield {
-            "data": name,
-            "marker calls, leakage=False": markers[False],
-            "marker calls": markers[True],
-            "other calls, leakage=False": len(others[False]),
-            "share that remain": len(others[False] & others[True]) / len(others[False]),
-        }
+            tables = (spide.get.results(analyse(adata, s, condition=None, leakage=leakage), fdr=0.05) for s in SIGMAS)
+            called = pd.concat(tables)[["gene", "index_type"]].astype(str)
+            foreign = [gene for gene, index in called.to_numpy() if index not in home.get(gene, [index])]
+            counts = {"calls": len(called), "foreign": len(foreign), "which": " ".join(sorted(set(foreign))[:8])}
+            yield {"data": name, "leakage": leakage, **counts}
 
 
 PARTS = {part.__name__: part for part in (power, nulls, bandwidths, panels, real_nulls, real_leakage)}
