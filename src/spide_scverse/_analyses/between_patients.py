@@ -9,7 +9,7 @@ from spide_scverse._cells.index_cells import MIN_NICHE_SD, standardise
 from spide_scverse._fit.centres import centred
 from spide_scverse._fit.context import Shared
 from spide_scverse._fit.gather import BlockResult, assemble
-from spide_scverse._fit.pseudobulk import pseudobulk, sum_counts
+from spide_scverse._fit.pseudobulk import Totals, pseudobulk
 from spide_scverse._fit.stream import Request, Stream
 from spide_scverse._model import Fit, Slopes, Study
 from spide_scverse._stats.across import across_patients
@@ -19,7 +19,7 @@ from spide_scverse._stats.regressions import Regression, unit_design
 
 def fit_composition(stream: Stream) -> Fit:
     cohort, plan, results, spreads = stream.cohort, stream.plan, [], []
-    requests = [Request(number, index.fitted, sum_counts) for number, index in enumerate(plan.index)]
+    requests = [Request(number, index.fitted, Totals.of) for number, index in enumerate(plan.index)]
     with stream.progress("composition", {request.index: request.genes for request in requests}) as bar:
         sums = stream.map(requests, bar)
     for index, context, totals in zip(plan.index, stream.contexts, map(join, sums), strict=True):

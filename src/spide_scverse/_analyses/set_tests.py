@@ -143,7 +143,7 @@ def _niche_tests(fit: Fit, sets: GeneSets, errors: dict[int, Array], contrasts: 
 def _patient_errors(shared: Shared, contrasts: list[int], context: Context, genes: Genes) -> tuple[Array, Totals]:
     """Each patient's part in the error of some contrasts (genes, contrasts, bandwidths, niches, patients)."""
     if not contrasts:
-        return np.empty(len(genes.positions)), Totals.of(genes)
+        return np.empty(len(genes.positions)), Totals.of(context, genes)
     if context.is_screened:
         arms, looks = context.reference_arms(), first_look(context, genes, shared)
         found = ([look.classes.test(look.designs[n], arms[n]).contrasts for n in contrasts] for look in looks)
@@ -151,7 +151,7 @@ def _patient_errors(shared: Shared, contrasts: list[int], context: Context, gene
         evidence = patient_evidence(context, genes, shared)
         found = ([across_patients(one.weighted, one.designs[n]) for n in contrasts] for one in evidence)
     errors = [np.stack([to_numpy(one.errors[:, -context.cells.n_niches :]) for one in tests], 1) for tests in found]
-    return np.stack(errors, 2), Totals.of(genes)
+    return np.stack(errors, 2), Totals.of(context, genes)
 
 
 def _celltype_tests(stream: Stream, fitted: Fitted, sets: GeneSets, sums: dict[int, Totals]) -> Iterator[pd.DataFrame]:

@@ -42,11 +42,6 @@ class CellDesign:
     def n_slopes(self) -> int:
         return len(self.columns) - 1
 
-    @property
-    def slope_pairs(self) -> Tensor:
-        """Those of `upper` without the ones."""
-        return self.upper[:, len(self.columns) :]
-
     def without(self, n_slopes: int) -> Self:
         """The design without its last slopes."""
         n = len(self.columns) - n_slopes

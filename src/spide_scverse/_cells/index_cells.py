@@ -67,11 +67,6 @@ class IndexCells:
     def n_niches(self) -> int:
         return len(self.niches[0].sd)
 
-    @property
-    def unit_depth(self) -> Array:
-        """The cells' depths, summed (units,)."""
-        return np.bincount(self.unit, self.depth)
-
     def columns(self, bandwidth: int) -> Array:
         return np.column_stack([self.nuisance, self.niches[bandwidth].columns])
 

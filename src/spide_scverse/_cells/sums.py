@@ -25,7 +25,7 @@ def accumulate(blocks: Sequence[Block], at: Coefficients, curvature: tuple[Tenso
     A `curvature` stands in for the weights and the products.
     """
     first, dispersion, zeros = blocks[0], at.dispersion.float(), at.dispersion.new_zeros
-    design, n_terms, pairs = first.design, 1 if curvature else 2, first.design.slope_pairs
+    design, n_terms, pairs = first.design, 1 if curvature else 2, first.design.upper[:, len(first.design.columns) :]
     projected = [zeros((n_terms, design.slabs.n_groups, len(design.columns), first.n_genes)) for _ in blocks]
     products, factors = [zeros((pairs.shape[1], first.n_genes)) for _ in blocks], [b.products(pairs) for b in blocks]
     one, by_run = dispersion.new_ones(()), dispersion.new_empty((len(first.runs), 4, first.n_genes))

@@ -18,18 +18,10 @@ def libraries(counts: Counts, is_gene: Array) -> Array:
     return library
 
 
-def group_totals(counts: Counts, group: Array, n_groups: int) -> Array:
-    """Total counts (groups, genes). A negative group is none."""
-    totals = np.zeros((n_groups + 1, counts.shape[1]))
-    for genes, (present, sums) in counts.map(lambda cells, genes, piece: (genes, _group_sums(piece, group[cells]))):
-        totals[present, genes] += sums
-    return totals[:-1]
-
-
 def libraries_and_totals(
     counts: Counts, is_gene: Array, group: Array, n_groups: int, section: Array
 ) -> tuple[Array, Array, Array]:
-    """Both in one pass, and whether each section has a count of each gene. A negative section is none."""
+    """With the total counts (groups, genes), and whether each section has each gene. A negative code is none."""
     seen = np.zeros((section.max() + 2, counts.shape[1]), bool)
 
     def add_up(cells: slice, genes: slice, piece: sparse.csr_array) -> tuple[slice, slice, Array, Array, Array]:

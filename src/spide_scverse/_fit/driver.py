@@ -57,8 +57,9 @@ def estimate_genes(context: Context, genes: Genes, shared: Shared) -> BlockResul
         intercepts.append(each_field(tested, lambda values: values[:, 1:, :-n_niches].astype(np.float32)))
         variance = evidence.variance.cpu().numpy()
         variances.append(np.append(variance[0] if len(variance) > n_niches else 0, variance[-n_niches:]))
+    learned = Shared(np.stack(variances))
     by_bandwidth = join(slopes, lambda arrays, _: np.stack(arrays, min(arrays[0].ndim, 2)))
-    return BlockResult(Totals.of(genes), by_bandwidth, intercepts[middle(intercepts)], Shared(np.stack(variances)))
+    return BlockResult(Totals.of(context, genes), by_bandwidth, intercepts[middle(intercepts)], learned)
 
 
 def _exact(context: Context, genes: Genes, shared: Shared) -> Iterator[tuple[PatientEvidence, Estimates, Array]]:

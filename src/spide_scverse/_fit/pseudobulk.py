@@ -31,17 +31,12 @@ class Totals:
     leaked: Array  # (genes, units)
 
     @classmethod
-    def of(cls, genes: Genes) -> Self:
+    def of(cls, _: Context, genes: Genes) -> Self:
         return cls(genes.positions, genes.measured.T, genes.totals.T, genes.leaked_totals.T)
 
     @property
     def leaked_share(self) -> Array:
         return (self.leaked.sum(1) / self.counts.sum(1).clip(1e-9)).clip(0, 1)
-
-
-def sum_counts(_: Context, genes: Genes) -> Totals:
-    """For a stream."""
-    return Totals.of(genes)
 
 
 def pseudobulk(context: Context, totals: Totals, pilot: Array) -> tuple[Weighted, float]:
@@ -51,9 +46,8 @@ def pseudobulk(context: Context, totals: Totals, pilot: Array) -> tuple[Weighted
         n_cells = np.bincount(cells.unit)
         value, precision, correction = totals.counts / n_cells, n_cells * totals.measured, 0 * totals.counts
     else:
-        counts, depth, leaked = (
-            values * totals.measured for values in (totals.counts, cells.unit_depth, totals.leaked)
-        )
+        sums = totals.counts, np.bincount(cells.unit, cells.depth), totals.leaked
+        counts, depth, leaked = (values * totals.measured for values in sums)
         value, precision = _log_expression(counts, depth, leaked)
         own = (1 - totals.leaked_share).clip(MIN_OWN_SHARE)[:, None]
         correction = _log_expression(counts, depth, 0 * leaked)[0] / own - value

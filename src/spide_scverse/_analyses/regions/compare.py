@@ -10,7 +10,7 @@ import pandas as pd
 from spide_scverse._analyses.regions.statistics import expected_df, gene_blocks, region_test, shortfall, typical_change
 from spide_scverse._arrays import Array, group_means, labelled
 from spide_scverse._cells.region_parts import pooled, pools
-from spide_scverse._cells.survey import group_totals
+from spide_scverse._cells.survey import libraries_and_totals
 from spide_scverse._fit.plan import PILOT_GENES, drawn_by_name
 from spide_scverse._model import MIN_SANDWICH_DF, Comparison, Counts, Exclusion, RegionMethod, Resources
 from spide_scverse._results.columns import ALPHA, inference_columns
@@ -74,7 +74,8 @@ class RegionRun:
         is_pooled = self.method == "score" and (pool.max() + 1) * len(self.genes) * 8 < BYTES_PER_READ
         if not is_pooled:
             group[comparison.rows] = 0
-        totals = group_totals(self.counts, group, group.max() + 1)
+        everything = np.ones(self.counts.shape[1], bool)
+        totals = libraries_and_totals(self.counts, everything, group, group.max() + 1, np.zeros_like(group))[1]
         gene_totals = totals.sum(0)
         genes = np.flatnonzero(self.asked & (gene_totals >= self.min_counts))
         if len(genes) == 0:

@@ -12,7 +12,6 @@ from spide_scverse._cells.block import Block
 from spide_scverse._cells.evidence import OwnShare
 from spide_scverse._cells.solver import Solution
 from spide_scverse._cells.units import UnitFit, refit_units
-from spide_scverse._fit.context import Context
 from spide_scverse._fit.methods.estimator import Estimator, GeneFit, PatientEvidence
 from spide_scverse._stats.across import Contrasts
 from spide_scverse._stats.components import predict_units, satterthwaite_df, scoring_step
@@ -30,7 +29,7 @@ class Mixed(Estimator):
     def evidence(
         self, bandwidth: int, blocks: list[Block], solutions: list[Solution], own: OwnShare
     ) -> PatientEvidence:
-        context, designs, known = self.context, _mixed_designs(self.context), self.shared.variances
+        context, designs, known = self.context, self._designs(bandwidth), self.shared.variances
         fits = [UnitFit.from_shared(block, one.coefficients) for block, one in zip(blocks, solutions, strict=True)]
         if known is None:
             usable = torch.cat([solution.converged for solution in solutions])
@@ -62,7 +61,21 @@ class Mixed(Estimator):
         return replace(found, variance=variance, df=df)
 
     def _designs(self, bandwidth: int) -> list[UnitDesign]:
-        return _mixed_designs(self.context)
+        """One model, written once for each test: the intercept and the slopes follow the design; depth does not."""
+        context, cells, n_niches = self.context, self.context.cells, self.context.cells.n_niches
+        mean, n_nuisance = cells.nuisance_mean - cells.nuisance_mean.mean(0), cells.nuisance.shape[1]
+        common = np.zeros((len(mean), 1 + n_nuisance + n_niches, n_nuisance))
+        common[:, 0], common[:, 1 : 1 + n_nuisance] = mean, np.eye(n_nuisance)
+        designs = []
+        for regression in mixed_regressions(context.study, cells.units):
+            design = unit_design(regression, 1 + n_niches, context.device)
+            terms = design.matrix()
+            rows = torch.cat([terms[:, :1], pad(terms[:, 1:], (0, 0, n_nuisance, 0))], 1)
+            matrix = torch.cat([torch.as_tensor(common, device=context.device), rows], 2)
+            is_slope = np.pad(np.arange(design.n_coefficients) % (1 + n_niches), (n_nuisance, 0)).clip(0, 1.0)
+            ridge = torch.as_tensor(context.settings.ridge * is_slope, device=context.device)
+            designs.append(replace(design.with_matrix(matrix), tested=design.tested + n_nuisance, ridge=ridge))
+        return designs
 
     def _refit(self, blocks: list[Block], fits: list[UnitFit], variance: Tensor, design: UnitDesign) -> list[UnitFit]:
         def target(fit: UnitFit, _: Tensor) -> Tensor:
@@ -91,24 +104,6 @@ class Mixed(Estimator):
             if number and _settled(at_start, variance):
                 break
         return fits, variance
-
-
-def _mixed_designs(context: Context) -> list[UnitDesign]:
-    """One model, written once for each test: the intercept and the slopes follow the design; depth does not."""
-    cells, n_niches = context.cells, context.cells.n_niches
-    mean, n_nuisance = cells.nuisance_mean - cells.nuisance_mean.mean(0), cells.nuisance.shape[1]
-    common = np.zeros((len(mean), 1 + n_nuisance + n_niches, n_nuisance))
-    common[:, 0], common[:, 1 : 1 + n_nuisance] = mean, np.eye(n_nuisance)
-    designs = []
-    for regression in mixed_regressions(context.study, cells.units):
-        design = unit_design(regression, 1 + n_niches, context.device)
-        terms = design.matrix()
-        rows = torch.cat([terms[:, :1], pad(terms[:, 1:], (0, 0, n_nuisance, 0))], 1)
-        matrix = torch.cat([torch.as_tensor(common, device=context.device), rows], 2)
-        is_slope = np.pad(np.arange(design.n_coefficients) % (1 + n_niches), (n_nuisance, 0)).clip(0, 1.0)
-        ridge = torch.as_tensor(context.settings.ridge * is_slope, device=context.device)
-        designs.append(replace(design.with_matrix(matrix), tested=design.tested + n_nuisance, ridge=ridge))
-    return designs
 
 
 def _settled(before: Tensor, after: Tensor) -> bool:
