@@ -18,7 +18,7 @@ def compare(shape):
     adata, row, tables = cohort(shape), {"shape": shape}, []
     spide.tl.niches(adata, cluster_key="cell_type", library_key="section", sigma=30)
     design = {"sample_key": "patient", "condition": "condition", "progress": False}
-    for name, device, n_jobs in (("1 thread", "cpu", 1), ("all threads", "cpu", None), ("GPU", "cuda", None)):
+    for name, device, n_jobs in (("1 thread", "cpu", 1), ("4 threads", "cpu", 4), ("GPU", "cuda", None)):
         repeats = range(1 if n_jobs else 2)
         row[name] = min(seconds(spide.tl.fit, adata, device=device, n_jobs=n_jobs, **design) for _ in repeats)
         spide.tl.test(adata)
@@ -27,6 +27,6 @@ def compare(shape):
 
 
 if __name__ == "__main__":
-    print(torch.cuda.get_device_name(), "and", torch.get_num_threads(), "threads; seconds")
+    print("Seconds, with", torch.cuda.get_device_name())
     for shape in sys.argv[1:] or SHAPES:
         print(pd.Series(compare(shape)).to_frame().T.to_string(index=False), flush=True)

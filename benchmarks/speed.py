@@ -37,10 +37,10 @@ PEER_GENES = 24
 PASSES = 3
 # The shape, the bandwidths and the repeats.
 SCALING = [
-    ("standard", (30,), 21),
-    ("standard", (10, 30, 50, 70), 11),
-    ("100,000 cells", (30,), 7),
-    ("1,200 tiny sections", (30,), 7),
+    ("standard", (30,), 7),
+    ("standard", (10, 30, 50, 70), 5),
+    ("100,000 cells", (30,), 3),
+    ("1,200 tiny sections", (30,), 5),
 ]
 GLMGAMPOI = """
 folder <- commandArgs(TRUE)[1]
@@ -95,8 +95,7 @@ def side_by_side(shape, peer_genes=None):
         some = counts[:, :: max(counts.shape[1] // (peer_genes or counts.shape[1]), 1)]
         peer.append(polish_nb(some, *design) / some.size)
         ours.append(seconds(our_solver, counts, *design) / counts.size)
-        if not (peer_genes and whole):
-            whole.append(seconds(analyse, adata, device="cpu") / size)
+        whole.append(seconds(analyse, adata, device="cpu") / size)
     ours, peer = (1e9 * np.average(times, weights=[counts.size for counts, *_ in problems]) for times in (ours, peer))
     return {
         "shape": shape,
@@ -109,12 +108,9 @@ def side_by_side(shape, peer_genes=None):
     }
 
 
-def standard():
-    yield side_by_side("standard")
-
-
 def shapes():
-    return (side_by_side(shape, PEER_GENES) for shape in list(SHAPES)[1:-1])
+    rows = [side_by_side("standard"), *(side_by_side(shape, PEER_GENES) for shape in list(SHAPES)[1:-1])]
+    return [*rows, {"shape": "geometric mean", **np.exp(np.log(pd.DataFrame(rows).set_index("shape")).mean())}]
 
 
 def others():
@@ -178,7 +174,7 @@ def scaling():
         yield {"shape": shape, "bandwidths": len(sigma), **dict(zip(names, np.median(times, 0), strict=True))}
 
 
-PARTS = {part.__name__: part for part in (standard, shapes, others, arithmetic, scaling)}
+PARTS = {part.__name__: part for part in (shapes, others, arithmetic, scaling)}
 
 
 if __name__ == "__main__":

@@ -6,9 +6,9 @@ method. So a pass cuts its views beforehand, and writes with `out=`.
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -70,13 +70,13 @@ class Block:
     def n_genes(self) -> int:
         return self.counts.shape[-1]
 
-    def take(self, genes: Tensor) -> Self:
-        counts, leaked, measured = (
-            None if values is None else values.gather(-1, genes.expand(*values.shape[:-1], -1))
-            for values in (self.counts, self.leaked, self.measured)
-        )
-        assert counts is not None
-        return replace(self, counts=counts, totals=self.totals[:, genes], leaked=leaked, measured=measured)
+    def __getitem__(self, genes: slice | Tensor) -> Self:
+        def of(values: Any) -> Any:
+            if values is None or isinstance(genes, slice):
+                return None if values is None else values[..., genes]
+            return values.gather(-1, genes.expand(*values.shape[:-1], -1))
+
+        return type(self)(self.design, of(self.counts), of(self.totals), of(self.leaked), of(self.measured))
 
     def split(self, values: Tensor) -> tuple[Tensor, ...]:
         """Values (slabs, ...) by run."""

@@ -103,7 +103,7 @@ class Tiles:
     def variance(self, weight: Tensor, residual: Tensor, totals: Tensor) -> Tensor:
         """That of the tiles' intercepts for each gene, by moments, from their sums and the strata's weights."""
         stratum_weight = totals[self.slabs.group, None].float()
-        exposure, excess, damping, damped = large_array(weight, (4, *weight.shape))
+        exposure, excess, damping, damped = weight.new_empty((4, *weight.shape)).unbind()
         free = torch.div(weight, -stratum_weight.clamp_min(1e-20), out=exposure).add_(1).clamp_min_(0).mul_(weight)
         torch.square(residual, out=excess).sub_(free)
         exposure *= weight

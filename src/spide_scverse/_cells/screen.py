@@ -4,21 +4,24 @@ A class is a model gene, so a gene's class depends on that gene alone. The score
 number of niches per cell, where an information matrix costs its square.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from spide_scverse._arrays import chunks, each_field, join
 from spide_scverse._cells.block import Block, Terms
 from spide_scverse._cells.cell_model import CellDesign, Coefficients
 from spide_scverse._cells.evidence import INTERCEPT_RIDGE, NUISANCE_RIDGE, OwnShare, Tiles
-from spide_scverse._cells.slabs import large_array
 
 # The ratios between neighbouring classes: of a cell's weight, and of what a tile's intercept adds to its variance.
 WEIGHT_STEP, TILE_STEP = 8.0, 3.0
 # It only sets how a model gene's weights follow depth.
 USUAL_DISPERSION = 0.3
+# So many cells' terms at a time stay in a CPU's cache, unless that would leave too few genes to be worth a pass.
+PART_ELEMENTS, MIN_PART_GENES = {"cpu": 2**20, "cuda": 2**40}, 64
 
 
 @dataclass(frozen=True)
@@ -76,52 +79,73 @@ class GeneClass:
         return type(self)(self.genes[kept], self.information, self.scale[..., kept], self.responses[:1, ..., kept])
 
 
-def class_evidence(
-    block: Block, tiles: Tiles, cells: list[Tensor], n_niches: int, own: OwnShare
-) -> tuple[list[GeneClass], Tensor]:
-    """With the tiles' variances. `cells` are the `cell_terms` of the fit without the niches."""
-    design, classes, n_other = block.design, [], block.design.n_slopes - n_niches
-    tile_weight, *tile_residuals = (tiles.sums(values)[0] for values in cells)
-    totals = tiles.slabs.total(tile_weight.sum(1)).nan_to_num_(0) * (block.totals > 0)
-    variance = tiles.variance(tile_weight, tile_residuals[0], totals).nan_to_num(0)
-    weight = (totals.sum(0) / len(tiles.slot)).clamp(1e-4, 1e4)
+@dataclass(frozen=True)
+class GeneSums:
+    """All that the first look needs of the cells, with the genes on the last axis."""
+
+    weights: Tensor  # (strata, genes)
+    scores: Tensor  # (2, units, slopes, genes): the score, and the part of it that leaked in
+    tile_residuals: Tensor  # (2 or 1, tile slabs, length, genes): likewise
+    tile_variance: Tensor  # (genes,)
+
+    @classmethod
+    def of(cls, block: Block, tiles: Tiles, cells: Tensor) -> Self:
+        """`cells` are the `cell_terms` of the fit without the niches."""
+        design, (weight, *residuals) = block.design, (tiles.sums(values)[0] for values in cells)
+        totals = tiles.slabs.total(weight.sum(1)).nan_to_num_(0) * (block.totals > 0)
+        scores = weight.new_zeros((2, design.n_units, design.n_slopes, block.n_genes))
+        for score, residual in zip(scores, cells[1:], strict=False):
+            score.index_add_(0, design.unit[design.slabs.group], design.columns[1:].transpose(0, 1) @ residual)
+        return cls(totals, scores, torch.stack(residuals), tiles.variance(weight, residuals[0], totals).nan_to_num(0))
+
+
+def gene_sums(block: Block, at: Coefficients, designs: list[CellDesign], tiles: list[Tiles]) -> list[GeneSums]:
+    """At each bandwidth, from the block and the fit without the niches."""
+    width = max(PART_ELEMENTS[block.counts.device.type] // block.design.slabs.item.size, MIN_PART_GENES)
+    parts = []
+    for genes in chunks(block.n_genes, width):
+        some = block[genes]
+        cells = _cell_terms(some, each_field(at, itemgetter((..., genes))))
+        parts.append([GeneSums.of(replace(some, design=d), t, cells) for d, t in zip(designs, tiles, strict=True)])
+    return [join(of_bandwidth, torch.cat, -1) for of_bandwidth in zip(*parts, strict=True)]
+
+
+def class_evidence(design: CellDesign, tiles: Tiles, sums: GeneSums, n_niches: int, own: OwnShare) -> list[GeneClass]:
+    variance, classes, n_other = sums.tile_variance, [], design.n_slopes - n_niches
+    weight = (sums.weights.sum(0) / len(tiles.slot)).clamp(1e-4, 1e4)
     steps = _nearest_power(weight, WEIGHT_STEP), _nearest_power(1 + variance * weight * tiles.usual_size, TILE_STEP)
     kinds, member, sizes = torch.stack(steps).unique(dim=1, return_inverse=True, return_counts=True)
     models, order, sizes = Models.of(design, tiles, n_niches, *kinds), member.argsort(), sizes.tolist()
 
-    ratio = design.per_unit(totals * models.share[member].T)
+    ratio = design.per_unit(sums.weights * models.share[member].T)
     # Where a gene's tiles vary more than its model's, its scores and its information both count for less.
     excess = (variance * ratio - models.variance[member]) * models.between_tiles[member].T
     share, trust = own.by_unit.T, (ratio > 0) / (1 + excess).clamp_min(0.1)
     factors = torch.stack([trust * share, trust * share * (share / own.overall - 1), trust * share**2 * ratio]).float()
 
-    scores = variance.new_zeros((2, design.n_units, design.n_slopes, block.n_genes))
-    for score, residual in zip(scores, cells[1:], strict=False):
-        for run, values in zip(block.runs, block.split(residual), strict=True):
-            score.index_add_(0, design.unit[run.stratum], run.by_column[:, 1:] @ values)
-    by_gene = factors, scores, *tile_residuals
+    by_gene, unit_of_slab = (factors, sums.scores, sums.tile_residuals), design.unit[tiles.slabs.group]
     parts = (values.gather(-1, order.expand_as(values)).split(sizes, -1) for values in by_gene)
-    for number, (genes, factor, score, *residuals) in enumerate(zip(order.split(sizes), *parts, strict=True)):
+    for number, (genes, factor, score, residuals) in enumerate(zip(order.split(sizes), *parts, strict=True)):
         score = score.contiguous()
         for whole, residual in zip(score, residuals, strict=False):
-            whole.index_add_(0, design.unit[tiles.slabs.group], models.taken_up[number] @ residual, alpha=-1)
+            whole.index_add_(0, unit_of_slab, models.taken_up[number] @ residual, alpha=-1)
         found, leaked = score[:, :, n_other:] - models.on_nuisance[number] @ score[:, :, :n_other]
         on_own, on_diluted, scale = factor[:, :, None]
         responses = torch.stack([(found - leaked) * on_own, found * on_diluted + leaked * on_own])
         classes.append(GeneClass(genes, models.information[number], scale, responses))
-    return classes, variance
+    return classes
 
 
-def cell_terms(block: Block, at: Coefficients) -> list[Tensor]:
+def _cell_terms(block: Block, at: Coefficients) -> Tensor:
     """The cells' weights, their residuals, and any part of those that leaked in, each (slabs, length, genes)."""
-    weights, *residuals = large_array(block.design.columns, (2 if block.leaked is None else 3, *block.counts.shape))
-    terms = list(map(Terms, block.scratch(1, lambda one: one[0]), block.split(residuals[0]), block.split(weights)))
+    cells = block.design.columns.new_empty((2 if block.leaked is None else 3, *block.counts.shape))
+    terms = list(map(Terms, block.scratch(1, lambda one: one[0]), block.split(cells[1]), block.split(cells[0])))
     # A stratum with no counts says nothing of slopes.
     has_counts = (block.totals > 0)[:, None].float()
     for run, own in zip(block.linearise(at, terms), terms, strict=True):
         if block.leaked is not None:
-            residuals[1][run.slabs].copy_(block.leaked[run.slabs]).div_(own.inflation).mul_(has_counts[run.stratum])
-    return [weights, *residuals]
+            cells[2, run.slabs].copy_(block.leaked[run.slabs]).div_(own.inflation).mul_(has_counts[run.stratum])
+    return cells
 
 
 def _nearest_power(values: Tensor, base: float) -> Tensor:

@@ -103,7 +103,7 @@ def solve(
             break
         if done.any():
             kept, active, last_gain = on_device(np.flatnonzero(~done)), active[~done], last_gain[~done]
-            block, histogram = block.take(kept), histogram.take(~done)
+            block, histogram = block[kept], histogram.take(~done)
             curvature = sums.weights[..., kept], sums.products[kept]
             last_step, ridge = (values[:, kept] for values in (last_step, ridge))
     return Solution(_split(solution, len(totals)), on_device(converged))

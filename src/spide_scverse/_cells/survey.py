@@ -1,5 +1,7 @@
 """Two passes over all the counts, for what a block of genes cannot know: library sizes, depths and type profiles."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from scipy import sparse
@@ -24,15 +26,17 @@ def libraries_and_totals(
     """With the total counts (groups, genes), and whether each section has each gene. A negative code is none."""
     seen = np.zeros((section.max() + 2, counts.shape[1]), bool)
 
-    def add_up(cells: slice, genes: slice, piece: sparse.csr_array) -> tuple[slice, slice, Array, Array, Array]:
-        first = section[cells] * counts.shape[1] + genes.start
-        seen.ravel()[first.repeat(np.diff(piece.indptr)) + piece.indices] = True
-        return cells, genes, _magnitudes(piece) @ is_gene[genes].astype(float), *_group_sums(piece, group[cells])
+    def add_up(cells: slice, genes: slice, piece: sparse.csr_array) -> tuple[Any, ...]:
+        piece = sparse.csr_array((piece.data.astype(float), piece.indices, piece.indptr), piece.shape)
+        sizes = _magnitudes(piece)
+        sums = _group_sums(piece, group[cells]), _group_sums(sizes, section[cells])
+        return cells, genes, sizes @ is_gene[genes].astype(float), *sums
 
     library, totals = np.zeros(counts.shape[0]), np.zeros((n_groups + 1, counts.shape[1]))
-    for cells, genes, sizes, present, sums in counts.map(add_up):
+    for cells, genes, sizes, (groups, by_group), (sections, by_section) in counts.map(add_up):
         library[cells] += sizes
-        totals[present, genes] += sums
+        totals[groups, genes] += by_group
+        seen[sections, genes] |= by_section > 0
     return library, totals[:-1] * is_gene, seen[:-1]
 
 
@@ -63,9 +67,13 @@ def _magnitudes(piece: sparse.csr_array) -> sparse.csr_array:
 
 
 def _group_sums(piece: sparse.csr_array, group: Array) -> tuple[Array, Array]:
-    present, code = np.unique(group, return_inverse=True)
-    positions = code.astype(piece.indices.dtype).repeat(np.diff(piece.indptr)), piece.indices
-    return present, sparse.coo_array((piece.data.astype(float), positions), (len(present), piece.shape[1])).toarray()
+    if (np.diff(group) < 0).any():
+        order = group.argsort(kind="stable")
+        piece, group = piece[order], group[order]
+    present, first = np.unique(group, return_index=True)
+    # Entries in the same row and column are added up.
+    merged = piece.data, piece.indices, np.append(piece.indptr[first], piece.indptr[-1:])
+    return present, sparse.csr_array(merged, (len(present), piece.shape[1])).toarray()
 
 
 def sums_of_runs(values: Array, group: Array) -> Array:

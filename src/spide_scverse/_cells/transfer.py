@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -24,7 +23,7 @@ FAR_UM = 25
 # Quadratic splines on a grid of this step, out and back, make a kernel of that SD.
 GRID_UM = FAR_UM * 2**0.5
 # Small sections are worked on together, and so many counts at a time stay in a CPU's cache.
-PATCH_CELLS, PATCH_ELEMENTS = 4096, 2**20
+PATCH_CELLS, PATCH_ELEMENTS = 4096, 2**19
 MIN_GENES_AT_ONCE = 32
 
 
@@ -69,15 +68,19 @@ class Patch:
         """What each cell gets of some genes at a time, at the givers' rates (2, types) times its own factor."""
         near_rate, far_rate = torch.tensor(rates[:, self.cell_type], dtype=torch.float32)
         own_factor = torch.tensor(factor[:, None], dtype=torch.float32)
-        near_weight, pair_weight = self.near_weight * near_rate[self.near] * own_factor, self.pair_weight * own_factor
-        giver_weight, bags = self.giver_weight * far_rate[self.giver], partial(embedding_bag, mode="sum")
-        for genes in chunks(counts.shape[1], max(PATCH_ELEMENTS // len(counts), MIN_GENES_AT_ONCE)):
-            values = torch.from_numpy(counts[:, genes]).float().contiguous()
-            by_pair = bags(self.giver, values, self.giver_start, per_sample_weights=giver_weight)
-            by_node = by_pair.new_zeros((int(self.node.max()) + 1, values.shape[1])).index_add_(0, self.node, by_pair)
-            of_others = by_node.index_select(0, self.node).sub_(by_pair)
-            far = bags(self.pair, of_others, per_sample_weights=pair_weight)
-            yield genes, far.add_(bags(self.near, values, per_sample_weights=near_weight))
+        n_cells, giver_weight = len(counts), self.giver_weight * far_rate[self.giver]
+        weights = torch.cat([self.near_weight * near_rate[self.near], self.pair_weight], 1) * own_factor
+        used = weights != 0
+        # A cell draws on its neighbours and on the grid, which follows them in one table.
+        sources, weights = torch.cat([self.near, self.pair + n_cells], 1)[used], weights[used]
+        starts = (used.sum(1).cumsum(0) - used.sum(1)).int()
+        for genes in chunks(counts.shape[1], max(PATCH_ELEMENTS // n_cells, MIN_GENES_AT_ONCE)):
+            table = weights.new_empty((n_cells + len(self.node), genes.stop - genes.start))
+            table[:n_cells] = torch.from_numpy(counts[:, genes])
+            by_pair = embedding_bag(self.giver, table, self.giver_start, mode="sum", per_sample_weights=giver_weight)
+            by_node = by_pair.new_zeros((int(self.node.max()) + 1, table.shape[1])).index_add_(0, self.node, by_pair)
+            torch.index_select(by_node, 0, self.node, out=table[n_cells:]).sub_(by_pair)
+            yield genes, embedding_bag(sources, table, starts, mode="sum", per_sample_weights=weights)
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ def refit_units(
         if len(kept) == 0:
             break
         damping = (MAX_RMS_STEP * (current.information[..., 0, 0] / gain).sqrt()).clamp_max(1).nan_to_num(1)
-        block, active = block if len(kept) == len(active) else block.take(kept), active[kept]
+        block, active = block if len(kept) == len(active) else block[kept], active[kept]
         current = UnitFit.at(block, (current.coefficients + damping[..., None] * step)[kept], current.dispersion[kept])
         for whole, part in zip(vars(fit).values(), vars(current).values(), strict=True):
             whole[active] = part

@@ -15,7 +15,7 @@ from spide_scverse._arrays import Array, chunks
 from spide_scverse._cells.block import Block
 from spide_scverse._cells.dispersion import Histogram
 from spide_scverse._cells.evidence import OwnShare, Tiles
-from spide_scverse._cells.screen import GeneClass, cell_terms, class_evidence
+from spide_scverse._cells.screen import GeneClass, class_evidence, gene_sums
 from spide_scverse._cells.solver import solve
 from spide_scverse._fit.context import Context, Genes, Shared
 from spide_scverse._fit.methods.estimator import GeneFit
@@ -51,13 +51,12 @@ def first_look(context: Context, genes: Genes, shared: Shared) -> Iterator[First
         counts = genes[some].counts
         block = Block.of(designs[0].without(n_niches), counts, genes[some].leaked)
         fit = solve(replace(block, leaked=None), Histogram.of(counts), context.settings.max_iter, TOLERANCE)
-        values = cell_terms(block, fit.coefficients)
         fits.append(GeneFit(fit.converged, fit.coefficients.dispersion, torch.ones_like(fit.coefficients.dispersion)))
-        blocks = (replace(block, design=design) for design in designs)
-        found = [class_evidence(*pair, values, n_niches, own[some]) for pair in zip(blocks, tiles, strict=True)]
-        variances.append(torch.stack([variance for _, variance in found]))
-        for so_far, (new, _) in zip(classes, found, strict=True):
-            so_far += [replace(one, genes=one.genes + some.start) for one in new]
+        sums = gene_sums(block, fit.coefficients, designs, tiles)
+        variances.append(torch.stack([one.tile_variance for one in sums]))
+        for bandwidth, design in enumerate(designs):
+            found = class_evidence(design, tiles[bandwidth], sums[bandwidth], n_niches, own[some])
+            classes[bandwidth] += [replace(one, genes=one.genes + some.start) for one in found]
     of_genes = GeneFit(*map(torch.cat, zip(*fits, strict=True)))
     for bandwidth, tile_variance in enumerate(torch.cat(variances, 1)):
         unit_designs = context.unit_designs(bandwidth)
