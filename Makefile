@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 # pip takes this first, where it is set: TORCH="torch --index-url <PyTorch's CPU index>" avoids the large CUDA build.
 TORCH ?=

@@ -80,7 +80,6 @@ def test_the_cohort_notebook():
 
 
 def test_the_real_data_notebook():
-    pytest.importorskip("squidpy", exc_type=ImportError)
     simulate(n_samples=5).write_h5ad("small.h5ad")
     assert run_notebook("real_data", PATH="small.h5ad", NULL_RUNS=2)["best"]["qvalue"] < 0.05
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,8 +10,6 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 Array = NDArray[Any]
-Result = TypeVar("Result")
-Record = TypeVar("Record", bound=Any)
 
 
 def group_codes(*keys: Array) -> Array:
@@ -78,7 +76,7 @@ def chunks(n: int, size: int) -> list[slice]:
     return [slice(n * i // count, n * (i + 1) // count) for i in range(count)]
 
 
-def join(records: Sequence[Record], how: Any = np.concatenate, axis: int = 0) -> Record:
+def join[Record: Any](records: Sequence[Record], how: Any = np.concatenate, axis: int = 0) -> Record:
     """Concatenate or stack dataclasses of arrays, field by field."""
     first = records[0]
     return type(first)(*(how([getattr(record, field.name) for record in records], axis) for field in fields(first)))
@@ -100,6 +98,6 @@ def cross_table(row: Array, column: Array, values: Array, shape: tuple[int, int]
     return np.bincount((row * shape[1] + column)[kept], values[kept], shape[0] * shape[1]).reshape(shape)
 
 
-def each_field(record: Record, function: Callable[[Any], Any]) -> Record:
+def each_field[Record: Any](record: Record, function: Callable[[Any], Any]) -> Record:
     """A dataclass of arrays, with a function applied to each."""
     return type(record)(**{field.name: function(getattr(record, field.name)) for field in fields(record)})

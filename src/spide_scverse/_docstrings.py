@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 SHARED = {
     "table_key": "The table of a SpatialData that has several.",
@@ -27,10 +27,11 @@ SHARED = {
     "niche": "The niche type.",
 }
 HEADING = "Parameters\n----------\n"
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def documented(after: str | None, reads_counts: bool = False) -> Callable[[Function], Function]:
+def documented[Function: Callable[..., Any]](
+    after: str | None, reads_counts: bool = False
+) -> Callable[[Function], Function]:
     """Describe the parameters that a docstring does not. `after` is the step that must have run on the data."""
     data = "An AnnData or a SpatialData" + f" on which `{after}` has run" * bool(after)
     shared = SHARED | {"data": data + ", with the same cells and counts" * reads_counts + "."}

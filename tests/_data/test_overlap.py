@@ -9,7 +9,7 @@ from helpers import niches, shared_file, simulate
 
 def with_own_origins(adata):
     xy = pd.DataFrame(adata.obsm["spatial"], adata.obs_names)
-    adata.obsm["spatial"] = (xy - xy.groupby(adata.obs["section"], observed=True).transform("min")).to_numpy()
+    adata.obsm["spatial"] = (xy - xy.groupby(adata.obs["section"], observed=True).transform("min")).to_numpy(copy=True)
     return adata
 
 

@@ -169,14 +169,6 @@ def test_importing_loads_neither_torch_nor_matplotlib():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
 
 
-def test_a_worker_that_cannot_see_the_store_is_noticed(adata, client, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    adata.write_zarr("cohort.zarr")
-    counts = ad.io.sparse_dataset(zarr.open("cohort.zarr", mode="r")["X"])
-    with pytest.raises(ValueError, match="absolute path"):
-        analyse(ad.AnnData(counts, adata.obs, adata.var, obsm=dict(adata.obsm)), client=client)
-
-
 def test_reduced_precision_is_set_aside_on_workers(clean, client):
     def swap(precision):
         matmul = import_module("torch.backends.cuda").matmul
@@ -238,3 +230,12 @@ def test_one_job_opens_no_larger_pool(clean, monkeypatch):
     spide.tl.calibrate(clean.copy(), n=1, n_jobs=1, progress=False)
     spide.tl.composition(clean.copy(), sample_key="patient", n_jobs=1, progress=False)
     assert set(sizes) == {1}
+
+
+# Last, since the cluster is still at its other blocks when the error arrives.
+def test_a_worker_that_cannot_see_the_store_is_noticed(adata, client, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    adata.write_zarr("cohort.zarr")
+    counts = ad.io.sparse_dataset(zarr.open("cohort.zarr", mode="r")["X"])
+    with pytest.raises(ValueError, match="absolute path"):
+        analyse(ad.AnnData(counts, adata.obs, adata.var, obsm=dict(adata.obsm)), client=client)

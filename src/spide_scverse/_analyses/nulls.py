@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -35,7 +35,7 @@ class Outcome:
     any_call: bool
 
 
-Run: TypeAlias = dict[int, Outcome]  # by contrast
+type Run = dict[int, Outcome]  # by contrast
 
 
 def niche_null(stream: Stream, options: Options, null: str, n: int, rng: np.random.Generator) -> Iterator[Run]:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -18,7 +18,6 @@ from spide_scverse._cells.cell_model import CellDesign, Coefficients
 
 # Far beyond any count, while a squared mean still fits float32.
 LOG2_MEAN_LIMIT = 40
-Views = TypeVar("Views")
 
 
 class Terms(NamedTuple):
@@ -82,7 +81,7 @@ class Block:
         """Values (slabs, ...) by run."""
         return values.split_with_sizes(self._slabs_per_run)
 
-    def scratch(self, n: int, cut: Callable[[Tensor], Views]) -> list[Views]:
+    def scratch[Views](self, n: int, cut: Callable[[Tensor], Views]) -> list[Views]:
         """For each run, what `cut` makes of n arrays in the shape of its counts, all in the same memory."""
         per_slab = self.counts.shape[1:]
         memory = self.design.columns.new_empty((n * max(self._slabs_per_run), *per_slab))
@@ -102,7 +101,7 @@ class Block:
         columns = self.design.columns
         padding = (columns[0, ..., None] - 1) * LOG2_MEAN_LIMIT
         by_slab = self.design.slabs.group, self.counts, padding, columns.permute(1, 2, 0), columns.transpose(0, 1)
-        return list(map(Run, self._spans, *map(self.split, by_slab)))
+        return list(map(Run, self._spans, *map(self.split, by_slab), strict=True))
 
     def products(self, pairs: Tensor) -> Iterator[Tensor]:
         """For each run, the products of some pairs of columns (pairs, slots). Those of several are made at once."""

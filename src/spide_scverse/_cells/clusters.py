@@ -24,5 +24,5 @@ def spatial_clusters(rng: np.random.Generator, xy: Array, group: Array, n_cluste
             fitted = rng.permutation(points)[:MAX_CELLS_FITTED]
             label = group_codes(KMeans(n, n_init=1, random_state=rng.integers(2**31)).fit(fitted).predict(own))
         cluster[rows] = first + label
-        first += label.max() + 1
+        first += int(label.max()) + 1
     return cluster

@@ -156,7 +156,9 @@ def working_values(block: Block, at: Coefficients) -> WorkingValues:
     weights, *residuals = large_array(design.columns, (1 + n_parts, *block.counts.shape))
     information = design.slabs.zeros(design.upper.shape[1], block.n_genes)
     scores = information.new_zeros((2, len(information), len(design.columns), block.n_genes))
-    terms = list(map(Terms, block.scratch(1, lambda one: one[0]), block.split(residuals[0]), block.split(weights)))
+    terms = list(
+        map(Terms, block.scratch(1, lambda one: one[0]), block.split(residuals[0]), block.split(weights), strict=True)
+    )
     for run, own, products in zip(block.linearise(at, terms), terms, block.products(design.upper), strict=True):
         run.add(information, products.view(-1, *own.weight.shape[:2]).transpose(0, 1) @ own.weight)
         run.project(scores[0], own.residual)

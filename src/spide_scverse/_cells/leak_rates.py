@@ -144,5 +144,5 @@ def _shrunk(found: Array, information: Array) -> Array:
     for _ in range(3):
         weight = 1 / (variance + spread)
         common = (weight @ alone + SD_OF_FACTORS**-2) / (weight.sum() + SD_OF_FACTORS**-2)
-        spread = np.clip(shares(weight**2) @ ((alone - common) ** 2 - variance), 0, 1)
+        spread = float(np.clip(shares(weight**2) @ ((alone - common) ** 2 - variance), 0, 1))
     return (common + (alone - common) * spread / (spread + variance)).clip(0, MAX_FACTOR)

@@ -139,7 +139,9 @@ def class_evidence(design: CellDesign, tiles: Tiles, sums: GeneSums, n_niches: i
 def _cell_terms(block: Block, at: Coefficients) -> Tensor:
     """The cells' weights, their residuals, and any part of those that leaked in, each (slabs, length, genes)."""
     cells = block.design.columns.new_empty((2 if block.leaked is None else 3, *block.counts.shape))
-    terms = list(map(Terms, block.scratch(1, lambda one: one[0]), block.split(cells[1]), block.split(cells[0])))
+    terms = list(
+        map(Terms, block.scratch(1, lambda one: one[0]), block.split(cells[1]), block.split(cells[0]), strict=True)
+    )
     # A stratum with no counts says nothing of slopes.
     has_counts = (block.totals > 0)[:, None].float()
     for run, own in zip(block.linearise(at, terms), terms, strict=True):

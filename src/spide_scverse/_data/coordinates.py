@@ -1,6 +1,6 @@
 """Read each cell's position from `obsm`, or from the elements that a SpatialData table annotates."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -75,7 +75,7 @@ def _systems(sdata: Data, element: str) -> dict[str, str]:
     """An element's coordinate systems by name, and without the suffix that `concatenate` gives both it and them."""
     from spatialdata.transformations import get_transformation
 
-    systems = list(get_transformation(sdata[element], get_all=True))
+    systems = list(cast(dict[str, Any], get_transformation(sdata[element], get_all=True)))
     suffixes = [element[at:] for at, letter in enumerate(element) if letter == "-"]
     plain = {system.removesuffix(suffix): system for suffix in suffixes for system in systems}
     return plain | {system: system for system in systems}

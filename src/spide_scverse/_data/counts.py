@@ -9,7 +9,7 @@ import numpy as np
 import zarr
 from scipy import sparse
 
-from spide_scverse._arrays import Array, Result, chunks, take
+from spide_scverse._arrays import Array, chunks, take
 from spide_scverse._run.threads import in_threads
 
 # Pieces of a few MB stay in a CPU's cache. Lazy ones are larger, since each read has a fixed cost.
@@ -40,7 +40,7 @@ class CountReader:
     def _is_dask(self) -> bool:
         return hasattr(self.matrix, "compute")
 
-    def map(self, function: Callable[[slice, slice, sparse.csr_array], Result]) -> Iterator[Result]:
+    def map[Result](self, function: Callable[[slice, slice, sparse.csr_array], Result]) -> Iterator[Result]:
         """Apply a function to the cells, genes and counts of pieces that cover the matrix once."""
 
         def apply(span: tuple[slice, slice]) -> Result:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from anndata import AnnData
+from anndata import AnnData, Raw
 
 from spide_scverse._arrays import Array
 from spide_scverse._messages import listed, require_known
@@ -49,7 +49,7 @@ def is_control_probe(names: Sequence[str]) -> Array:
     return np.array([bool(CONTROL_PROBE.match(name)) for name in names], bool)
 
 
-def other_features(adata: AnnData) -> dict[int, str]:
+def other_features(adata: AnnData | Raw) -> dict[int, str]:
     """The type of each column that is marked as something other than a gene, where others are marked as genes."""
     if FEATURE_TYPES not in adata.var.columns:
         return {}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from itertools import zip_longest
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from spide_scverse._data import limits
 from spide_scverse._data.obs import text, texts
 from spide_scverse._messages import listed, require_known
 
-Net: TypeAlias = Mapping[Any, Iterable[Any]] | pd.DataFrame | str | PathLike[str]
+type Net = Mapping[Any, Iterable[Any]] | pd.DataFrame | str | PathLike[str]
 
 
 def read_gene_sets(net: Net, genes: list[str]) -> tuple[list[str], sparse.csr_array]:

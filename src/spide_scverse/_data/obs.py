@@ -1,7 +1,7 @@
 """Find the table in what the user passed, and read its columns as labels or numbers."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, TypeAlias, Union
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from spide_scverse._messages import listed, require_known
 if TYPE_CHECKING:
     from spatialdata import SpatialData
 
-Data: TypeAlias = Union[AnnData, "SpatialData"]
+type Data = AnnData | SpatialData
 # What `astype(str)` and zarr leave of a missing value.
 MISSING_TEXT = ("", "nan", "<NA>")
 FLOATS = (float, np.floating)

@@ -75,7 +75,7 @@ def _screened(context: Context, genes: Genes, shared: Shared) -> Iterator[tuple[
     """The same from a first look, which the exact algebra replaces wherever it could lead to a call."""
     arms = context.reference_arms()
     for bandwidth, look in enumerate(first_look(context, genes, shared)):
-        found, slopes, unlike = zip(*map(look.classes.test, look.designs, arms), strict=True)
+        found, slopes, unlike = zip(*map(look.classes.test, look.designs, arms, strict=True), strict=True)
         tested, reference = join([one.estimates() for one in found], np.stack, 1), to_numpy(torch.stack(slopes, 1))
         wanted = promising(context, genes, tested, torch.stack(unlike, 1).cpu().numpy())
         if len(chosen := np.flatnonzero(wanted.any(1))):

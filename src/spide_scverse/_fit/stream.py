@@ -4,14 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, islice
-from typing import Generic
 
 import numpy as np
 import pandas as pd
 import torch
 from tqdm import tqdm
 
-from spide_scverse._arrays import Array, Result, chunks
+from spide_scverse._arrays import Array, chunks
 from spide_scverse._cells.index_cells import IndexCells
 from spide_scverse._cells.survey import sums_of_runs
 from spide_scverse._fit.context import Context, Genes
@@ -33,7 +32,7 @@ UNSEEN = (
 
 
 @dataclass(frozen=True)
-class Request(Generic[Result]):
+class Request[Result]:
     index: int  # a position in the plan
     genes: Array  # ascending positions in the panel
     work: Callable[[Context, Genes], Result]  # picklable
@@ -56,7 +55,7 @@ class Stream:
         size = sum(len(self.plan.index[index].cells.rows) * len(some) for index, some in genes.items())
         return progress_bar(name, size, self.resources)
 
-    def map(self, requests: Sequence[Request[Result]], bar: tqdm | None = None) -> list[list[Result]]:
+    def map[Result](self, requests: Sequence[Request[Result]], bar: tqdm | None = None) -> list[list[Result]]:
         """For each request, the results of its blocks."""
         tasks, source = list(map(self._tasks, requests)), CountSource.of(self.cohort, self.plan, self.resources.n_jobs)
         results = iter(
@@ -64,7 +63,7 @@ class Stream:
         )
         return [list(islice(results, len(own))) for own in tasks]
 
-    def _tasks(self, request: Request[Result]) -> list[Task[Result]]:
+    def _tasks[Result](self, request: Request[Result]) -> list[Task[Result]]:
         index, context, tasks = self.plan.index[request.index], self.contexts[request.index], []
         complaint = CHANGED if self.resources.client is None else UNSEEN
         for part in chunks(len(request.genes), len(request.genes) if request.in_one_block else context.block_size):
@@ -89,7 +88,7 @@ class Stream:
         return Context(cells, self.cohort.study, self.settings, device, size, self.cohort.is_normalised, is_screened)
 
 
-def _work(
+def _work[Result](
     work: Callable[[Context, Genes], Result],
     positions: Array,
     measured: Array,

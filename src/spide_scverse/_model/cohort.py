@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from spide_scverse._arrays import Array, Result
+from spide_scverse._arrays import Array
 from spide_scverse._model.niche import Niche
 
 
@@ -25,7 +25,7 @@ class Counts(Protocol):
     def is_lazy(self) -> bool:
         """Whether a copy of the source carries no counts, only the way to them."""
 
-    def map(self, function: Callable[[slice, slice, sparse.csr_array], Result]) -> Iterator[Result]:
+    def map[Result](self, function: Callable[[slice, slice, sparse.csr_array], Result]) -> Iterator[Result]:
         """Apply a function to the cells, genes and counts of pieces that cover the matrix once."""
 
     def read(self, cells: Array, genes: Array) -> Array:

@@ -54,7 +54,7 @@ class Estimates:
     correction: Array  # what leaked counts would add to the estimate, which is for the cells' own
     correction_variance: Array
 
-    def at(self, *where: Any) -> "Estimates":
+    def at(self, *where: Any) -> Estimates:
         return Estimates(**{field.name: getattr(self, field.name)[where] for field in fields(Estimates)})
 
 

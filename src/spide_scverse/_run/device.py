@@ -8,8 +8,6 @@ from functools import cache
 
 import torch
 
-from spide_scverse._arrays import Result
-
 # Narrower blocks are all overhead, and wider ones gain nothing.
 MIN_BLOCK_GENES = 8
 MAX_BLOCK_GENES = {"cpu": 512, "cuda": 4096}
@@ -48,7 +46,7 @@ def block_size(elements_per_gene: int, device: torch.device) -> int:
     return min(max(elements // elements_per_gene, MIN_BLOCK_GENES), MAX_BLOCK_GENES[device.type])
 
 
-def shrinking_blocks(work: Callable[[int], Result], size: int, device: torch.device) -> Result:
+def shrinking_blocks[Result](work: Callable[[int], Result], size: int, device: torch.device) -> Result:
     """Work with blocks of so many genes, and of half as many each time that the device runs out of memory."""
     with _on(device):
         while True:

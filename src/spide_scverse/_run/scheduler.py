@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from operator import methodcaller
-from typing import Any, Generic, Protocol
+from typing import Any, Protocol
 from uuid import uuid4
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
-from spide_scverse._arrays import Array, Result
+from spide_scverse._arrays import Array
 from spide_scverse._model import Resources
 from spide_scverse._run.device import CUDA_THREADS, full_precision
 from spide_scverse._run.threads import torch_threads
@@ -36,7 +36,7 @@ class Source(Protocol):
 
 
 @dataclass(frozen=True)
-class Task(Generic[Result]):
+class Task[Result]:
     """`work(context, counts)`, for the counts of some cells and genes. All of it must be picklable."""
 
     cells: Array
@@ -53,7 +53,7 @@ def progress_bar(name: str, size: int, resources: Resources) -> tqdm:
     return tqdm(desc=name, total=size, disable=not resources.progress, bar_format=BAR_FORMAT, leave=False)
 
 
-def run_tasks(source: Source, tasks: list[Task[Result]], resources: Resources, bar: tqdm) -> list[Result]:
+def run_tasks[Result](source: Source, tasks: list[Task[Result]], resources: Resources, bar: tqdm) -> list[Result]:
     """The tasks' results, in order."""
     order = sorted(range(len(tasks)), key=lambda i: tasks[i].genes[0])
     batches = _batches([tasks[i] for i in order], BYTES_PER_READ // source.bytes_per_gene)
@@ -100,8 +100,8 @@ def _on_cluster(
         return delayed(value, name=f"input-{uuid4()}", traverse=False)
 
     def start(tasks: list[Task[Any]], counts: Iterable[Any]) -> list[tuple[Task[Any], Any]]:
-        jobs = map(delayed(_work), (held(t.work) for t in tasks), (contexts[id(t.context)] for t in tasks), counts)
-        return list(zip(tasks, resources.client.compute(list(jobs)), strict=True))
+        jobs = [delayed(_work)(held(t.work), contexts[id(t.context)], c) for t, c in zip(tasks, counts, strict=True)]
+        return list(zip(tasks, resources.client.compute(jobs), strict=True))
 
     contexts, lazy = {id(task.context): held(task.context) for task in chain(*batches)}, held(source)
     if source.is_lazy:
@@ -116,6 +116,6 @@ def _selections(batch: list[Task[Any]]) -> list[tuple[Array, Array]]:
     return [(task.cells, task.genes) for task in batch]
 
 
-def _work(work: Callable[[Any, Any], Result], context: Any, counts: Any) -> Result:
+def _work[Result](work: Callable[[Any, Any], Result], context: Any, counts: Any) -> Result:
     with torch.inference_mode(), full_precision():
         return work(context, counts)

@@ -5,18 +5,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-from spide_scverse._arrays import Result
-
 # With fewer, the calls are too short to let go for long.
 MIN_ROWS_FOR_A_THREAD = 1000
-Item = TypeVar("Item")
 
 
-def in_threads(function: Callable[[Item], Result], items: Iterable[Item], n_jobs: int) -> Iterator[Result]:
+def in_threads[Item, Result](
+    function: Callable[[Item], Result], items: Iterable[Item], n_jobs: int
+) -> Iterator[Result]:
     """Like `map`. Unlike an executor's, it draws items only a little ahead, so they need not all fit in memory."""
     if n_jobs == 1:
         yield from map(function, items)
@@ -31,7 +30,7 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item], n_jobs
             yield pending.popleft().result()
 
 
-def largest_first(
+def largest_first[Item, Result](
     function: Callable[[Item], Result], items: Sequence[Item], n_jobs: int, size: Callable[[Any], int] = len
 ) -> list[Result]:
     """The results in the items' order. Small items share one thread: in several, they only fight for the lock."""

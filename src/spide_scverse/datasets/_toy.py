@@ -1,3 +1,4 @@
+import pandas as pd
 from anndata import AnnData
 
 from spide_scverse.datasets._simulate import simulate
@@ -45,7 +46,7 @@ def toy() -> AnnData:
         leakage=0.05,
         rng=0,
     )
-    obs = adata.obs.rename(columns={"condition": "response"})
+    obs = pd.DataFrame(adata.obs).rename(columns={"condition": "response"})
     adata.obs = obs[["cell_type", "patient", "section", "response", "age", "slide"]].copy()
     for table in (adata.obs, adata.uns["truth"]):
         for name in table.select_dtypes("category"):

@@ -1,14 +1,13 @@
 """Choose the rows of a result table that a plot shows."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import pandas as pd
 
 from spide_scverse._data.obs import texts
 from spide_scverse._messages import require_known
 
-Names: TypeAlias = str | Sequence[str] | None
+type Names = str | Sequence[str] | None
 COLUMNS = {"gene": "gene", "index": "index_type", "niche": "niche_type", "contrast": "contrast"}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import cycle
 from textwrap import fill
-from typing import Any, ParamSpec
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,10 +23,11 @@ MARKERS = "osD^vPX"
 STYLE: dict[Any, bool] = dict.fromkeys(["text.parse_math", "text.usetex", "axes.grid", "legend.frameon"], False)
 SUSPECT = "leakage could explain"
 INCHES_PER_LETTER = 0.07
-Arguments = ParamSpec("Arguments")
 
 
-def plot(after: str, reads_counts: bool = False) -> Callable[[Callable[Arguments, Axes]], Callable[Arguments, Axes]]:
+def plot[**Arguments](
+    after: str, reads_counts: bool = False
+) -> Callable[[Callable[Arguments, Axes]], Callable[Arguments, Axes]]:
     """A `documented` plot, which draws users' labels as plain text whatever dollar signs they hold."""
     return lambda function: _in_style()(documented(after, reads_counts)(function))
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from anndata import AnnData
+from anndata import AnnData, Raw
 from scipy import sparse
 
 from spide_scverse._arrays import Array
@@ -35,14 +35,14 @@ def checked_counts(
     return CountReader(matrix, n_jobs, np.dtype(np.float32) if fault else whole, not tidy, ignored), bool(fault)
 
 
-def _ignored(adata: AnnData) -> Array | None:
+def _ignored(adata: AnnData | Raw) -> Array | None:
     """Proteins beside the genes need not be counts."""
     others = list(other_features(adata))
     return np.isin(np.arange(adata.n_vars), others) if others else None
 
 
 def _advice(adata: AnnData, layer: str | None, fault: str) -> str:
-    def holds_counts(matrix: Any, of: AnnData) -> bool:
+    def holds_counts(matrix: Any, of: AnnData | Raw) -> bool:
         return matrix is not None and not _inspect(CountReader(matrix, ignored=_ignored(of)))[0]
 
     for name in filter(None, adata.layers):
