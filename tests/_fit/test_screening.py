@@ -107,3 +107,9 @@ def test_few_genes_go_on_to_the_exact_algebra(screened, monkeypatch):
     monkeypatch.setattr(driver, "promising", lambda *given: wanted.append(screening.promising(*given)) or wanted[-1])
     analyse(simulate(**TISSUE))
     assert 0.01 < np.concatenate(wanted).mean() < 0.1
+
+
+def test_a_gene_whose_exact_fit_does_not_converge_is_listed(screened):
+    adata = analyse(simulate(**TISSUE), max_iter=3, tol=1e-12)
+    failed = spide.get.excluded(adata).query("reason == 'the fit did not converge'")
+    assert len(failed.merge(adata.uns["truth"], left_on="name", right_on="gene")) >= 3

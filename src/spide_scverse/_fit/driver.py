@@ -5,6 +5,7 @@ After it, the work on a block of genes depends on its arguments alone, so it can
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -81,6 +82,8 @@ def _screened(context: Context, genes: Genes, shared: Shared) -> Iterator[tuple[
         if len(chosen := np.flatnonzero(wanted.any(1))):
             known = Shared(np.append(0, look.variance.cpu())[None])
             (evidence,) = patient_evidence(context.at_bandwidth(bandwidth), genes[chosen], known)
+            converged = look.fit.converged.index_put((context.tensor(chosen),), evidence.fit.converged)
+            look = replace(look, fit=look.fit._replace(converged=converged))
             for contrast in np.flatnonzero(wanted.any(0)).tolist():
                 weighted, at = evidence.weighted[context.tensor(wanted[chosen, contrast])], wanted[:, contrast]
                 for name, values in vars(across_patients(weighted, look.designs[contrast]).estimates()).items():
