@@ -33,7 +33,7 @@ def accumulate(blocks: Sequence[Block], at: Coefficients, curvature: tuple[Tenso
     runs = first.linearise(at, [Terms(views[5], views[1], views[4]) for views in scratch])
     for number, (_, views, totals) in enumerate(zip(runs, scratch, by_run, strict=True)):
         summed, residual, observed, log_gap, weight, inflation, for_mean, observed_by_slot = views
-        # Rounding the inflation moves both terms alike, so this needs no log1p, which is very slow in torch 2.14.
+        # Rounding the inflation moves both terms alike, so this needs no log1p, which is very slow in torch.
         torch.log(inflation, out=log_gap)
         torch.addcdiv(log_gap, torch.sub(inflation, one, out=observed), inflation, value=-1, out=log_gap)
         torch.addcmul(weight, torch.mul(residual, weight, out=observed), dispersion, out=observed)

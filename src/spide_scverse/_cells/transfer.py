@@ -70,10 +70,10 @@ class Patch:
         own_factor = torch.tensor(factor[:, None], dtype=torch.float32)
         n_cells, giver_weight = len(counts), self.giver_weight * far_rate[self.giver]
         weights = torch.cat([self.near_weight * near_rate[self.near], self.pair_weight], 1) * own_factor
-        used = weights != 0
         # A cell draws on its neighbours and on the grid, which follows them in one table.
-        sources, weights = torch.cat([self.near, self.pair + n_cells], 1)[used], weights[used]
-        starts = (used.sum(1).cumsum(0) - used.sum(1)).int()
+        sources, used = torch.cat([self.near, self.pair + n_cells], 1), np.flatnonzero(weights.numpy() != 0)
+        starts = torch.from_numpy(used.searchsorted(np.arange(n_cells) * weights.shape[1])).int()
+        sources, weights = (torch.from_numpy(values.numpy().take(used)) for values in (sources, weights))
         for genes in chunks(counts.shape[1], max(PATCH_ELEMENTS // n_cells, MIN_GENES_AT_ONCE)):
             table = weights.new_empty((n_cells + len(self.node), genes.stop - genes.start))
             table[:n_cells] = torch.from_numpy(counts[:, genes])
