@@ -38,14 +38,15 @@ def steps(genes, sigma):
         "tl.composition": DESIGN,
         "tl.gene_sets": {"net": net, "progress": False},
         "tl.calibrate": {"n": 1, "rng": 0, "progress": False},
+        "tl.distance": {"to": {"cell_type": "type_1"}, "library_key": "section"},
         "tl.spatial_blocks": {"library_key": "patient", "n_blocks": 4},
         "tl.regions": {"groupby": "subtype", "library_key": "section", "sample_key": "patient", "progress": False},
-        **{f"get.{name}": {} for name in spide.get.__all__},
+        **{f"get.{name}": {} for name in spide.get.__all__ if name != "ligand_receptor"},
         **{f"pl.{name}": {} for name in spide.pl.__all__},
         "get.niches": {"sigma": sigma[0]},
         "pl.niche": {"niche": "type_1"},
         "pl.pairs": {"test": "pooled"},
-        **dict.fromkeys(["get.slopes", "pl.spatial", "pl.triplet", "pl.slopes"], triplet),
+        **dict.fromkeys(["get.slopes", "pl.spatial", "pl.triplet", "pl.slopes", "pl.gradient"], triplet),
     }
 
 

@@ -52,6 +52,10 @@ def test_the_readme_example_finds_planted_effects(toy):
     )
 
 
+def test_the_margins_example():
+    assert run_first_example("docs/margins-and-ligands.md", spide=spide)["found"]["niche_type"].nunique() == 2
+
+
 def test_the_planning_example():
     assert len(run_first_example("docs/planning.md", spide=spide)["found"]) > 5
 
@@ -82,6 +86,14 @@ def test_the_cohort_notebook():
 def test_the_real_data_notebook():
     simulate(n_samples=5).write_h5ad("small.h5ad")
     assert run_notebook("real_data", PATH="small.h5ad", NULL_RUNS=2)["best"]["qvalue"] < 0.05
+
+
+def test_the_margin_notebook():
+    adata = simulate(n_samples=2, n_cells=4000)
+    adata[adata.obs["section"] == "P00-1"].copy().write_h5ad("one.h5ad")
+    Path("pairs.csv").write_text("ligand,receptor\ngene_0,gene_1\ngene_2,gene_3\n")
+    names = run_notebook("margin_and_ligands", PATH="one.h5ad", RESOURCE="pairs.csv", TUMOUR="type_0")
+    assert len(names["margin"]) > 100
 
 
 def test_the_one_section_notebook(capsys):

@@ -38,6 +38,11 @@ def group_means(groups: Array, values: Array) -> Array:
     return membership(groups) @ values / np.bincount(groups).clip(1)[:, None]
 
 
+def centred_within(groups: Array, values: Array) -> Array:
+    """Each row less the mean row of its group."""
+    return values - group_means(groups, values)[groups]
+
+
 def bounds(points: Array) -> tuple[Array, Array]:
     """The least and the greatest of each coordinate. Numpy is ten times slower down a few columns than along rows."""
     by_axis = np.ascontiguousarray(points.T)

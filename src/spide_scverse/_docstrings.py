@@ -24,7 +24,7 @@ SHARED = {
     "library_key": "The column of `obs` with the sections. None says that all the cells lie in one section.",
     "gene": "The gene.",
     "index": "The cell type that it is measured in.",
-    "niche": "The niche type.",
+    "niche": 'The niche: a cell type, a gradient, or a ligand as in `"CXCL12 from Fibroblast"`.',
 }
 HEADING = "Parameters\n----------\n"
 

@@ -33,7 +33,7 @@ def test_matches_spatstat_on_a_clustered_pattern():
 def test_matches_the_definition(seed, sigma, width, n):
     rng = np.random.default_rng(seed)
     xy, niche = rng.uniform(0, (width, 100), (n, 2)), rng.integers(3, size=n)
-    found = section_niches(xy, niche, 4, sigma, "diggle")
+    found = section_niches(xy, np.eye(4)[niche], sigma, "diggle")
     np.testing.assert_allclose(np.log1p(found), np.log1p(direct_niches(xy, niche, 4, sigma)), atol=1e-4, rtol=0)
     assert not found[:, 3].any()
 
@@ -41,11 +41,11 @@ def test_matches_the_definition(seed, sigma, width, n):
 def test_a_dense_section_over_several_patches_and_chunks():
     rng = np.random.default_rng(0)
     xy, niche = rng.uniform(0, (1700, 40), (5500, 2)), rng.integers(2, size=5500)
-    found = section_niches(xy, niche, 2, 10, "diggle")
+    found = section_niches(xy, np.eye(2)[niche], 10, "diggle")
     np.testing.assert_allclose(np.log1p(found), np.log1p(direct_niches(xy, niche, 2, 10)), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("xy", [[[3.0, 4.0]], [[0.0, 0.0], [10.0, 0.0]]])
 def test_a_section_with_no_area_has_finite_niches(xy):
-    found = section_niches(np.array(xy), np.zeros(len(xy), int), 1, 30, "diggle")
+    found = section_niches(np.array(xy), np.ones((len(xy), 1)), 30, "diggle")
     assert np.isfinite(found).all() and (found >= 0.5).all()

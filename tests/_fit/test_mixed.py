@@ -13,7 +13,8 @@ from spide_scverse._cells.block import Block
 from spide_scverse._cells.cell_model import CellDesign
 from spide_scverse._cells.dispersion import Histogram
 from spide_scverse._cells.evidence import OwnShare
-from spide_scverse._cells.index_cells import IndexCells, NicheColumns
+from spide_scverse._cells.index_cells import IndexCells
+from spide_scverse._cells.niche_columns import NicheColumns
 from spide_scverse._cells.solver import solve
 from spide_scverse._fit.context import Context, Shared
 from spide_scverse._fit.methods.mixed import Mixed
@@ -35,13 +36,16 @@ def no_working_dispersion(monkeypatch):
 def fitted(gene, random, **settings):
     unit, by_patient = CELLS["patient"].to_numpy() - 1, CELLS.groupby("patient").mean()
     level, treated = by_patient[["depth"]].to_numpy(), by_patient["treated"].to_numpy() > 0
-    niches = NicheColumns(30, CELLS[["x1", "x2"]].to_numpy(), np.ones(2), np.zeros((10, 2)))
+    niches = NicheColumns(30, CELLS[["x1", "x2"]].to_numpy(), np.ones(2), np.zeros((10, 2)), np.empty((len(CELLS), 0)))
     depth = CELLS[["depth"]].to_numpy() - level[unit]
     cells = IndexCells(0, CELLS.index, unit, unit, np.arange(10), None, None, depth, level, [niches])
     contrast = Contrast("treated", 1.0 * treated[:, None], ~treated, treated, False)
     study = Study(by_patient, np.arange(10), np.empty((10, 0)), (contrast,))
     settings = Settings("patient", [30], method="mixed", random=random, tol=1e-6, **settings)
-    context, design = Context(cells, study, settings, CPU, 8, False), CellDesign.of(cells.columns(0), unit, unit, CPU)
+    context, design = (
+        Context(cells, study, settings, CPU, 8, False, [], 1),
+        CellDesign.of(cells.columns(0), unit, unit, CPU),
+    )
     counts = CELLS[[gene]].to_numpy()
     block = Block.of(design, counts)
     start = solve(block, Histogram.of(counts), 50, 1e-3)

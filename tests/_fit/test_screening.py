@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import spide_scverse as spide
 from spide_scverse._cells.screen import GeneClass
-from spide_scverse._fit import driver, screening, stream
+from spide_scverse._fit import context, driver, screening
 from spide_scverse._stats.across import across_patients
 from spide_scverse._stats.by_class import Classes
 from spide_scverse._stats.least_squares import weigh
@@ -30,7 +30,7 @@ CASES = {
 
 @pytest.fixture
 def screened(monkeypatch):
-    monkeypatch.setattr(stream, "MIN_WORK_TO_SCREEN", 0)
+    monkeypatch.setattr(context, "MIN_WORK_TO_SCREEN", 0)
 
 
 def both_tests(adata):
@@ -58,9 +58,9 @@ def test_genes_with_their_models_information_get_the_exact_algebra(seed, n_niche
 def test_the_first_look_is_near_the_exact_algebra_and_calls_are_nearer(case, monkeypatch):
     cohort, arguments = CASES[case]
     adata = simulate(**TISSUE | cohort)
-    monkeypatch.setattr(stream, "MIN_WORK_TO_SCREEN", np.inf)
+    monkeypatch.setattr(context, "MIN_WORK_TO_SCREEN", np.inf)
     exact = both_tests(analyse(adata, **arguments))
-    monkeypatch.setattr(stream, "MIN_WORK_TO_SCREEN", 0)
+    monkeypatch.setattr(context, "MIN_WORK_TO_SCREEN", 0)
     found = both_tests(analyse(adata, **arguments))
     assert len(found.index.symmetric_difference(exact.index)) < 0.01 * len(exact)
     found, exact = found.align(exact, "inner")
@@ -95,7 +95,7 @@ def test_an_arm_that_all_but_lacks_a_gene_is_not_called(screened, n_with_counts,
 def test_gene_sets_from_a_first_look_are_near_the_exact_ones(monkeypatch):
     adata, found = simulate(**TISSUE), []
     for work in (np.inf, 0):
-        monkeypatch.setattr(stream, "MIN_WORK_TO_SCREEN", work)
+        monkeypatch.setattr(context, "MIN_WORK_TO_SCREEN", work)
         spide.tl.gene_sets(analyse(adata), net={n: adata.var_names[n::5] for n in range(5)}, progress=False)
         table = spide.get.results(adata, test="gene_sets").astype({"niche_type": str})
         found.append(table.set_index(["gene_set", "index_type", "niche_type", "test"])["stat"])

@@ -23,7 +23,7 @@ from spide_scverse._cells.block import Block
 from spide_scverse._cells.cell_model import CellDesign, Coefficients
 from spide_scverse._data.checks.arguments import checked_resources
 from spide_scverse._data.reading import read_fitted
-from spide_scverse._fit import cell_fit, driver, plan, stream
+from spide_scverse._fit import cell_fit, driver, plan
 from spide_scverse._fit.context import Shared
 from spide_scverse._fit.leakage import CountSource
 from spide_scverse._fit.stream import Request
@@ -145,7 +145,7 @@ METHODS = [{}, {"method": "mixed", "random": "slope"}, {"method": "two_stage"}, 
 
 @pytest.fixture(params=["exact", "screened"])
 def either_way(request, monkeypatch):
-    monkeypatch.setattr(stream, "MIN_WORK_TO_SCREEN", np.inf if request.param == "exact" else 0)
+    monkeypatch.setattr("spide_scverse._fit.context.MIN_WORK_TO_SCREEN", np.inf if request.param == "exact" else 0)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -43,7 +43,9 @@ def texts(labels):
 
 def every_plot(adata):
     triplet = strongest(adata)
-    arguments = {"niche": {"niche": triplet["niche"]}} | dict.fromkeys(["spatial", "triplet", "slopes"], triplet)
+    arguments = {"niche": {"niche": triplet["niche"]}} | dict.fromkeys(
+        ["spatial", "gradient", "triplet", "slopes"], triplet
+    )
     return [(getattr(spide.pl, name), arguments.get(name, {})) for name in spide.pl.__all__]
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from spide_scverse._arrays import Array, each_field, group_codes, join
-from spide_scverse._cells.index_cells import MIN_NICHE_SD, standardise
+from spide_scverse._cells.niche_columns import MIN_NICHE_SD, standardise
 from spide_scverse._fit.centres import centred
 from spide_scverse._fit.context import Shared
 from spide_scverse._fit.gather import BlockResult, assemble

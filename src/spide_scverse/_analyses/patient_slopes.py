@@ -13,6 +13,7 @@ from spide_scverse._cells.bins import adjusted_bins
 from spide_scverse._cells.evidence import Evidence
 from spide_scverse._fit.cell_fit import patient_evidence, working_responses
 from spide_scverse._fit.context import Shared
+from spide_scverse._fit.groups import Group
 from spide_scverse._fit.stream import Request
 from spide_scverse._model import Fitted, Resources, Triplet
 from spide_scverse._stats.across import across_patients
@@ -28,7 +29,9 @@ class TripletByPatient:
         index = int(self.fit.genes.index[self.row])
         stream = resume(fitted, resources, [index], [self.bandwidth])
         ((self.counts,),) = stream.map([Request(0, fitted.columns[[self.row]], lambda _, genes: genes)])
-        self.context, self.shared = stream.contexts[0], Shared(self.fit.index.variances[index, [self.bandwidth]])
+        group = Group.with_niche(stream.contexts[0], self.niche)
+        self.context, self._in_group = group.context, self.niche - group.niches.start
+        self.shared = group.part_of(Shared(self.fit.index.variances[index, [self.bandwidth]]))
         self.sigma = float(self.fit.shown_sigma(np.array(self.bandwidth), np.array(self.niche)))
         self._typical = self.fit.centre[index, :, self.bandwidth, self.niche]
         self.sd = self.fit.index.niche_sd[index, self.bandwidth, self.niche] or np.nan
@@ -37,7 +40,7 @@ class TripletByPatient:
         """A row per fitted unit."""
         fit, cells, settings = self.fit, self.context.cells, self.context.settings
         (evidence,) = patient_evidence(self.context, self.counts, self.shared)
-        weighted, from_end = evidence.weighted, self.niche - len(fit.niche_names)
+        weighted, from_end = evidence.weighted, self._in_group - cells.n_niches
         column = len(evidence.variance) + from_end
         slope, error = _own_slopes(evidence, evidence.variance, mean_slopes(weighted)[0], column)
         without = _without_each(weighted, evidence.designs[self.contrast])[:, from_end].numpy()
@@ -49,7 +52,7 @@ class TripletByPatient:
             slope=(slope.numpy() - self._typical_per_unit) / self.sd,
             se=error.numpy() / self.sd,
             n_cells=np.bincount(cells.unit),
-            mean_niche=cells.niches[0].mean[:, self.niche],
+            mean_niche=cells.niches[0].mean[:, self._in_group],
             contrast=fit.contrast_names[self.contrast],
             estimate_without=without / self.sd,
         )
@@ -62,7 +65,7 @@ class TripletByPatient:
         """
         cells = self.context.cells
         weight, response = working_responses(self.context, self.counts)
-        own = cells.nuisance.shape[1] + self.niche
+        own = cells.n_untested + self._in_group
         return adjusted_bins(cells.columns(0), own, self._typical_per_unit, response, weight, cells.unit) * (self.sd, 1)
 
     @cached_property

@@ -37,9 +37,11 @@ def _index_plan(fitted: Fitted, sigmas: list[float], index: int) -> IndexPlan:
     cohort, fit, genes = fitted.cohort, fitted.fit, fitted.fit.genes
     is_fitted = (cohort.cell_type == fit.index.cell_type[index]) & (fit.index.n_cells[index, cohort.unit] > 0)
     cells = IndexCells.of(cohort, np.flatnonzero(is_fitted & (fitted.depth > 0)), fitted.depth, sigmas)
-    own = (genes.index == index) & (fitted.columns >= 0)
+    own, is_asked = (genes.index == index) & (fitted.columns >= 0), fit.index_reported[index]
     mean_count, totals, detected = values = np.zeros((3, len(cohort.genes)))
     values[:, fitted.columns[own]] = genes.mean_count[own], genes.total[own], genes.detected[own]
-    reported, background = (np.sort(fitted.columns[own & chosen]) for chosen in (genes.reported, genes.background))
+    reported, background = (
+        np.sort(fitted.columns[own & chosen]) for chosen in (genes.reported | ~is_asked, genes.background)
+    )
     pilot = pilot_of(cohort.genes, background) if len(background) else reported
-    return IndexPlan(cells, mean_count, totals, detected, reported, background, pilot)
+    return IndexPlan(cells, mean_count, totals, detected, reported, background, pilot, bool(is_asked))

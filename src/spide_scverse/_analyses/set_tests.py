@@ -14,8 +14,9 @@ from spide_scverse._arrays import Array, join, labelled, members
 from spide_scverse._fit.cell_fit import patient_evidence
 from spide_scverse._fit.context import Context, Genes, Shared
 from spide_scverse._fit.flat import IndexResponses
+from spide_scverse._fit.groups import niche_groups
 from spide_scverse._fit.pseudobulk import Totals, pseudobulk
-from spide_scverse._fit.screening import first_look
+from spide_scverse._fit.screening import WithoutNiches, first_look
 from spide_scverse._fit.stream import Request, Stream
 from spide_scverse._model import Estimates, Exclusion, Fit, Fitted, Options, Resources, Status
 from spide_scverse._results.columns import ALPHA, by_pvalue, inference_columns
@@ -132,8 +133,8 @@ def _niche_tests(fit: Fit, sets: GeneSets, errors: dict[int, Array], contrasts: 
     for index, of_type in errors.items():
         in_type, niches = sets.members[:, fit.genes.gene[rows[index]]], fit.niche_reported & ~fit.own_niches[index]
         for (number, contrast), niche in product(enumerate(contrasts), np.flatnonzero(niches)):
-            at = rows[index], slice(None), niche
-            scaled = of_type[:, number, :, niche] / sd[contrast][at][..., None]
+            at = rows[index], slice(None if fit.niches[niche].has_bandwidth else 1), niche
+            scaled = of_type[:, number, at[1], niche] / sd[contrast][at][..., None]
             found = _compare(in_type, z[contrast][at], scaled, fit.genes.df[:, contrast][at], sets.min_genes)
             sigma = fit.shown_sigma(found["sigma"].to_numpy(), niche)
             codes = {"index_type": index, "niche_type": niche, "test": min(contrast, 1), "contrast": contrast}
@@ -144,14 +145,23 @@ def _patient_errors(shared: Shared, contrasts: list[int], context: Context, gene
     """Each patient's part in the error of some contrasts (genes, contrasts, bandwidths, niches, patients)."""
     if not contrasts:
         return np.empty(len(genes.positions)), Totals.of(context, genes)
+    start = WithoutNiches(context, genes)
+    errors = [
+        _group_errors(group.part_of(shared), contrasts, group.context, start)[:, :, group.shown]
+        for group in niche_groups(context)
+    ]
+    return np.concatenate(errors, 3), Totals.of(context, genes)
+
+
+def _group_errors(shared: Shared, contrasts: list[int], context: Context, start: WithoutNiches) -> Array:
     if context.is_screened:
-        arms, looks = context.reference_arms(), first_look(context, genes, shared)
+        arms, looks = context.reference_arms(), first_look(context, start, shared)
         found = ([look.classes.test(look.designs[n], arms[n]).contrasts for n in contrasts] for look in looks)
     else:
-        evidence = patient_evidence(context, genes, shared)
+        evidence = patient_evidence(context, start.genes, shared)
         found = ([across_patients(one.weighted, one.designs[n]) for n in contrasts] for one in evidence)
     errors = [np.stack([to_numpy(one.errors[:, -context.cells.n_niches :]) for one in tests], 1) for tests in found]
-    return np.stack(errors, 2), Totals.of(context, genes)
+    return np.stack(errors, 2)
 
 
 def _celltype_tests(stream: Stream, fitted: Fitted, sets: GeneSets, sums: dict[int, Totals]) -> Iterator[pd.DataFrame]:

@@ -5,29 +5,12 @@ from typing import Self
 
 import numpy as np
 
-from spide_scverse._arrays import Array, group_codes, group_means, per_group
+from spide_scverse._arrays import Array, centred_within, group_codes, group_means, middle, per_group
+from spide_scverse._cells.niche_columns import NicheColumns, standardise
 from spide_scverse._model import Cohort
 
-# Below this, what varies is the error of the kernel's grid.
-MIN_NICHE_SD = 1e-3
 # A tile's side. Niches that far apart are all but uncorrelated.
 TILE_BANDWIDTHS = 3
-
-
-@dataclass(frozen=True)
-class NicheColumns:
-    """The transformed niches of the index cells at one bandwidth."""
-
-    sigma: float
-    columns: Array  # (cells, niches): centred within strata, in SD
-    sd: Array  # (niches,): 0 for a niche that does not vary
-    mean: Array  # (units, niches), before centring
-
-    @classmethod
-    def of(cls, cohort: Cohort, sigma: float, rows: Array, stratum: Array, unit: Array) -> Self:
-        stored = cohort.niche_values[sigma][rows]
-        values = np.column_stack([niche.scaled(column) for niche, column in zip(cohort.niches, stored.T, strict=True)])
-        return cls(sigma, *standardise(_centred(stratum, values), MIN_NICHE_SD), group_means(unit, values))
 
 
 @dataclass(frozen=True)
@@ -51,24 +34,37 @@ class IndexCells:
         rows = rows[np.lexsort((depth[rows], *cohort.xy[rows].T, cohort.stratum[rows]))]
         cell_type = int(cohort.cell_type[rows[0]])
         stratum, unit = group_codes(cohort.stratum[rows]), group_codes(cohort.unit[rows])
-        sd = standardise(_centred(stratum, cohort.covariates[rows]), 1e-9)[1]
+        sd = standardise(centred_within(stratum, cohort.covariates[rows]), 1e-9)[1]
         nuisance = np.column_stack([np.log(depth[rows], dtype=float), cohort.covariates[rows][:, sd > 0] / sd[sd > 0]])
-        centred, mean = _centred(stratum, nuisance), group_means(unit, nuisance)
-        niches = [NicheColumns.of(cohort, sigma, rows, stratum, unit) for sigma in sigmas]
+        centred, mean = centred_within(stratum, nuisance), group_means(unit, nuisance)
+        niches = _niche_columns(cohort, sigmas, rows, stratum, unit)
         units = per_group(unit, cohort.unit[rows])
         return cls(cell_type, rows, stratum, unit, units, cohort.xy[rows], depth[rows], centred, mean, niches)
 
     def with_niches_of(self, cohort: Cohort, donor: Array) -> Self:
         """The same cells, each with the niches of its donor."""
-        niches = [NicheColumns.of(cohort, old.sigma, donor[self.rows], self.stratum, self.unit) for old in self.niches]
-        return replace(self, niches=niches)
+        sigmas = [old.sigma for old in self.niches]
+        return replace(self, niches=_niche_columns(cohort, sigmas, donor[self.rows], self.stratum, self.unit))
 
     @property
     def n_niches(self) -> int:
         return len(self.niches[0].sd)
 
+    @property
+    def n_fixed(self) -> int:
+        return self.niches[0].fixed.shape[1]
+
+    @property
+    def n_untested(self) -> int:
+        """The columns before the niches."""
+        return self.nuisance.shape[1] + self.n_fixed
+
+    def elements_per_gene(self, n_niches: int) -> int:
+        """What a fit with so many niches holds at once."""
+        return len(self.rows) + (int(self.stratum[-1]) + 1) * (self.nuisance.shape[1] + n_niches) ** 2
+
     def columns(self, bandwidth: int) -> Array:
-        return np.column_stack([self.nuisance, self.niches[bandwidth].columns])
+        return np.column_stack([self.nuisance, self.niches[bandwidth].fixed, self.niches[bandwidth].columns])
 
     def tiles(self, bandwidth: int) -> Array:
         return group_codes(self.stratum, *(self.xy // (TILE_BANDWIDTHS * self.niches[bandwidth].sigma)).astype(int).T)
@@ -78,11 +74,6 @@ class IndexCells:
         return group_means(self.unit, self.niches[bandwidth].columns ** 2) > 1e-4
 
 
-def _centred(stratum: Array, values: Array) -> Array:
-    return values - group_means(stratum, values)[stratum]
-
-
-def standardise(centred: Array, min_sd: float) -> tuple[Array, Array]:
-    sd = np.sqrt((centred**2).mean(0))
-    varies = sd >= min_sd
-    return (centred / np.where(varies, sd, np.inf)).astype(np.float32), sd * varies
+def _niche_columns(cohort: Cohort, sigmas: list[float], rows: Array, stratum: Array, unit: Array) -> list[NicheColumns]:
+    """A gradient has no bandwidth, and is set against the cell types' niches at the middle one."""
+    return [NicheColumns.of(cohort, sigma, rows, stratum, unit, sigmas[middle(sigmas)]) for sigma in sigmas]

@@ -1,4 +1,4 @@
-"""Gaussian kernel counts of each cell type around each cell.
+"""Gaussian kernel sums around each cell: of the cells of each type, or of what they express.
 
 A Gaussian is the convolution of two narrower ones, so cells are spread onto a grid and gathered back from it. The cost
 is linear in the cells and the same at every bandwidth.
@@ -21,41 +21,38 @@ Edge = Literal["diggle", "uniform", "none"]
 # Grid step in bandwidths, and nodes that a cell reaches along each axis: together a relative error below 2e-5.
 STEP = 0.6
 WINDOW = 12
-# Nodes along a side, and cells at a time: both bound the memory, whatever the section's size.
+# Nodes along a side, and cells and niches at a time: all bound the memory, whatever the section's size.
 PATCH = 256
 CELLS_PER_CHUNK = 1024
+NICHES_PER_GRID = 64
 # Up to here, all the pairs of cells cost less than the grid.
 FEW_CELLS = 256
 
 
-def kernel_counts(
-    xy: Array, section: Array, niche: Array, n_niches: int, sigmas: list[float], edge: Edge, n_jobs: int
-) -> list[Array]:
+def kernel_sums(xy: Array, section: Array, amounts: Array, sigmas: list[float], edge: Edge, n_jobs: int) -> list[Array]:
     """`section_niches` of every section at each bandwidth. Cells of a negative section get NaN."""
-    counts = {sigma: np.full((len(xy), n_niches), np.nan, np.float32) for sigma in sigmas}
+    sums = {sigma: np.full(amounts.shape, np.nan, np.float32) for sigma in sigmas}
 
-    def fill(job: tuple[Array, float]) -> None:
-        rows, sigma = job
-        counts[sigma][rows] = section_niches(xy[rows], niche[rows], n_niches, sigma, edge)
+    def fill(job: tuple[Array, float, slice]) -> None:
+        rows, sigma, niches = job
+        sums[sigma][rows, niches] = section_niches(xy[rows], amounts[rows, niches], sigma, edge)
 
-    largest_first(fill, list(product(members(section), sigmas)), n_jobs, lambda job: len(job[0]))
-    return list(counts.values())
+    jobs = product(members(section), sigmas, chunks(amounts.shape[1], NICHES_PER_GRID))
+    largest_first(fill, list(jobs), n_jobs, lambda job: len(job[0]))
+    return list(sums.values())
 
 
-def section_niches(xy: Array, niche: Array, n_niches: int, sigma: float, edge: Edge) -> Array:
-    """Kernel counts (cells, niches) in one section, where `niche` is the column that each cell counts towards."""
+def section_niches(xy: Array, amounts: Array, sigma: float, edge: Edge) -> Array:
+    """Kernel sums in one section, of the `amounts` (cells, niches) that each cell gives to each niche."""
     xy = (xy - bounds(xy)[0]) / sigma
     inside = _share_inside(xy)
-    mass = 0.5 / inside if edge == "diggle" else np.full(len(xy), 0.5)
-    if len(xy) <= FEW_CELLS:
-        counts = np.exp(-0.5 * cdist(xy, xy, "sqeuclidean")) @ ((niche[:, None] == np.arange(n_niches)) * mass[:, None])
-    else:
-        counts = _by_patch(xy / STEP, niche, mass, n_niches)
-    return counts / inside[:, None] if edge == "uniform" else counts
+    mass = amounts * (0.5 / inside[:, None] if edge == "diggle" else np.float64(0.5))
+    sums = np.exp(-0.5 * cdist(xy, xy, "sqeuclidean")) @ mass if len(xy) <= FEW_CELLS else _by_patch(xy / STEP, mass)
+    return sums / inside[:, None] if edge == "uniform" else sums
 
 
-def _by_patch(position: Array, niche: Array, mass: Array, n_niches: int) -> Array:
-    counts = np.empty((len(position), n_niches))
+def _by_patch(position: Array, mass: Array) -> Array:
+    sums = np.empty(mass.shape)
     patches = members(group_codes(*(position // PATCH).astype(int).T))
     tree = KDTree(position) if len(patches) > 1 else None
     for targets in patches:
@@ -63,8 +60,8 @@ def _by_patch(position: Array, niche: Array, mass: Array, n_niches: int) -> Arra
         if tree is not None:
             middle = (position[targets[0]] // PATCH + 0.5) * PATCH
             sources = np.array(tree.query_ball_point(middle, PATCH / 2 + WINDOW, p=np.inf))
-        counts[targets] = _through_grid(position[sources], niche[sources], mass[sources], position[targets], n_niches)
-    return counts
+        sums[targets] = _through_grid(position[sources], mass[sources], position[targets])
+    return sums
 
 
 def _share_inside(xy: Array) -> Array:
@@ -74,21 +71,20 @@ def _share_inside(xy: Array) -> Array:
     return (ndtr(extent + margin - xy) - ndtr(-margin - xy)).prod(1)
 
 
-def _through_grid(sources: Array, niche: Array, mass: Array, targets: Array, n_niches: int) -> Array:
+def _through_grid(sources: Array, mass: Array, targets: Array) -> Array:
     low, high = bounds(sources)
-    corner = np.floor(low)
+    corner, n_niches = np.floor(low), mass.shape[1]
     width, height = (high - corner).astype(int) + WINDOW
-    grid = np.zeros(width * height * n_niches)
-    for part in chunks(len(sources), CELLS_PER_CHUNK):
-        nodes, weights = _stencil(sources[part] - corner, height)
-        nodes *= n_niches
-        nodes += niche[part, None]
-        grid += _by_point(nodes, weights, len(grid)).T @ mass[part]
-    counts = np.empty((len(targets), n_niches))
+    grid, (niche, cell) = np.zeros((n_niches, width * height)), np.nonzero(mass.T != 0)
+    for part in chunks(len(cell), CELLS_PER_CHUNK):
+        nodes, weights = _stencil(sources[cell[part]] - corner, height)
+        reached = grid[niche[part.start] : niche[part.stop - 1] + 1].ravel()
+        nodes += (niche[part, None] - niche[part.start]) * grid.shape[1]
+        reached += _by_point(nodes, weights, len(reached)).T @ mass[cell[part], niche[part]]
+    sums, by_node = np.empty((len(targets), n_niches)), np.ascontiguousarray(grid.T)
     for part in chunks(len(targets), CELLS_PER_CHUNK):
-        gather = _by_point(*_stencil(targets[part] - corner, height), width * height)
-        counts[part] = gather @ grid.reshape(-1, n_niches)
-    return counts * (2 * STEP**2 / np.pi)
+        sums[part] = _by_point(*_stencil(targets[part] - corner, height), width * height) @ by_node
+    return sums * (2 * STEP**2 / np.pi)
 
 
 def _by_point(nodes: Array, weights: Array, n_nodes: int) -> sparse.csr_array:

@@ -53,7 +53,7 @@ class Slabs:
 
     def runs(self, width: int) -> list[slice]:
         """Slices of slabs to work on at once, when each item has `width` values."""
-        return chunks(len(self.item), RUN_ELEMENTS[self.group.device.type] // (self.item.shape[1] * width))
+        return chunks(len(self.item), RUN_ELEMENTS[self.group.device.type] // (self.item.shape[1] * max(width, 1)))
 
     def zeros(self, *shape: int) -> Tensor:
         """Zeros (groups, *shape) to accumulate in."""

@@ -32,7 +32,9 @@ def read_positions(data: Data, adata: AnnData, spatial_key: str, coordinate_syst
         if coordinate_system is not None:
             raise ValueError("`coordinate_system` needs the SpatialData: pass it instead of its table.")
     elif coordinate_system is not None:
-        return _centroids(data, adata, coordinate_system)
+        require_known([coordinate_system], _shared_systems(data, adata), "coordinate_system", SHARED_SYSTEMS)
+        regions = _regions(adata)[1].categories
+        return centroids(data, adata, {name: _systems(data, name)[coordinate_system] for name in regions})
     elif spatial_key not in adata.obsm:
         systems = listed(_shared_systems(data, adata))
         raise ValueError(
@@ -42,23 +44,42 @@ def read_positions(data: Data, adata: AnnData, spatial_key: str, coordinate_syst
     return from_obsm(adata, spatial_key)
 
 
-def _centroids(sdata: Data, adata: AnnData, coordinate_system: str) -> Array:
+def centroids(sdata: Data, adata: AnnData, systems: dict[str, str]) -> Array:
+    """Of the cells of some elements, each in the coordinate system given for it. The other cells get NaN."""
     from spatialdata import get_centroids
     from spatialdata.models import Labels2DModel, Labels3DModel, PointsModel, get_model
     from spatialdata.transformations import get_transformation
 
     attributes, region = _regions(adata)
-    require_known([coordinate_system], _shared_systems(sdata, adata), "coordinate_system", SHARED_SYSTEMS)
     instance, positions = column(adata, attributes["instance_key"], "instance_key"), []
-    for name in region.categories:
-        element, system = sdata[name], _systems(sdata, name)[coordinate_system]
+    for name, system in systems.items():
+        element = sdata[name]
         if get_model(element) in (Labels2DModel, Labels3DModel):
             transformations = {system: get_transformation(element, system)}
             element = PointsModel.parse(label_centroids(element), transformations=transformations)
-        centroids, ids = get_centroids(element, system).compute(), instance[region == name]
-        found = centroids.set_axis(centroids.index.map(text)).reindex(ids.map(text).to_numpy())
+        found, ids = get_centroids(element, system).compute(), instance[region == name]
+        found = found.set_axis(found.index.map(text)).reindex(ids.map(text).to_numpy())
         positions.append(found[[axis for axis in "xyz" if axis in found]].set_axis(ids.index))
     return pd.concat(positions).reindex(instance.index).fillna({"z": 0}).to_numpy(float)
+
+
+def regions_in(sdata: Data, adata: AnnData, systems: list[str], preferred: str | None) -> dict[str, list[str]]:
+    """The table's elements that lie in each of some coordinate systems. Each element is given one.
+
+    A system that not all of them have says which sample it belongs to, where one like "global" may hold them all.
+    """
+    own = {name: _systems(sdata, name) for name in _regions(adata)[1].categories}
+    holds = {system: [name for name in own if system in own[name].values()] for system in systems}
+    asked = {names.get(preferred or "") for names in own.values()}
+    shared = sorted((system for system in systems if holds[system]), key=lambda system: system not in asked)
+    if not shared:
+        raise ValueError(
+            f"The shapes lie in the coordinate systems {listed(systems)}, and none of the table's cells do. Give both "
+            "a system in common with `spatialdata.transformations.set_transformation`."
+        )
+    particular = [system for system in shared if len(holds[system]) < len(own)] or shared[:1]
+    chosen = {name: system for system in reversed(particular) for name in holds[system]}
+    return {system: [name for name in chosen if chosen[name] == system] for system in dict.fromkeys(chosen.values())}
 
 
 def _regions(adata: AnnData) -> tuple[dict[str, Any], pd.Categorical]:

@@ -15,6 +15,8 @@ class Limit(NamedTuple):
 
 CELL_TYPES = Limit(500, "cell types", "`cluster_key` should name the cell types, not the cells.")
 NICHES = Limit(150, "niche types", "Use coarser labels, or join types with `merge=`.")
+LIGANDS = Limit(2_000, "pairs of ligand and sender", "Keep the rows of the table that your question is about.")
+GRADIENTS = Limit(100, "columns", "Each is a fit of its own: name those that your question is about.")
 SECTIONS = Limit(20_000, "sections", "`library_key` should name the pieces of tissue, not the cells.")
 BANDWIDTHS = Limit(20, "bandwidths", "Nearby bandwidths give the same answer: use a few.")
 EXTENT = Limit(50_000, "bandwidths from edge to edge", "Remove cells with stray coordinates, or check `um_per_unit`.")

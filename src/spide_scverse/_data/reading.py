@@ -13,6 +13,7 @@ from spide_scverse._data.checks import replicates
 from spide_scverse._data.checks.raw_counts import checked_counts
 from spide_scverse._data.design import read_design
 from spide_scverse._data.features import read_features
+from spide_scverse._data.gradients import check_gradients_unchanged, sections_without
 from spide_scverse._data.obs import check_labels, labels
 from spide_scverse._data.sections import are_spatial_blocks
 from spide_scverse._data.stored import store
@@ -26,7 +27,7 @@ from spide_scverse._data.stored.current import (
 from spide_scverse._data.tissue import piece_codes, read_labels
 from spide_scverse._data.variables import is_labels, read_sizes, read_variables
 from spide_scverse._messages import listed, require_known
-from spide_scverse._model import Cohort, Exclusion, Fit, Fitted, Note, Settings, names_of
+from spide_scverse._model import Cohort, Exclusion, Fit, Fitted, Note, Settings, names_of, of_kind
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int, is_ne
     features = read_features(adata, settings.genes)
     require_known(settings.index or [], info.types, "index", "the cell types")
     require_known(settings.niche or [], names_of(info.niches), "niche", "the niche types")
-    if len(info.niches) < 2:
+    n_types = len(of_kind(info.niches, "type"))
+    if n_types < 2 and not len(of_kind(info.niches, "gradient")):
         raise ValueError(
             f"There is one niche type only, {info.niches[0].name!r}, and a type's own niche is not tested."
         )
@@ -72,10 +74,12 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int, is_ne
     study = design.study
     if not settings.rules.compares_within_patients:
         replicates.check_one_unit_per_patient(study.units["sample"], settings.method)
-    limits.EVIDENCE.check(len(study.units) * len(info.niches) ** 2, "This design")
+    limits.EVIDENCE.check(len(study.units) * n_types**2, "This design")
     n_columns = 1 + study.covariates.shape[1] + max((c.design.shape[1] for c in study.contrasts), default=0)
-    limits.COEFFICIENTS.check(n_columns * len(info.niches), "This design")
+    limits.COEFFICIENTS.check(n_columns * n_types, "This design")
+    stored = niche_values(adata, key, info.sigmas[0])
     if is_new:
+        check_gradients_unchanged(adata, info.niches, stored, piece)
         replicates.check_something_to_test(study, design.settings)
 
     counts, is_normalised = checked_counts(adata, settings.layer, n_jobs, allow_normalised=settings.is_linear)
@@ -88,6 +92,7 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int, is_ne
         types=info.types,
         niches=info.niches,
         niche_values={sigma: niche_values(adata, key, sigma) for sigma in settings.sigmas},
+        adjust=settings.adjust,
         xy=position[:, :2],
         section=piece,
         section_names=np.array(section.categories)[per_group(piece[piece >= 0], section.codes[piece >= 0])],
@@ -100,9 +105,17 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int, is_ne
     unlabelled = {info.cluster_key: cell_type.isna(), info.library_key: section.isna() & ~cell_type.isna()}
     n_cells = {name: int(lacks.sum()) for name, lacks in unlabelled.items() if lacks.any()}
     exclusions = [Exclusion("cells", f"no value in obs[{name!r}]", n_cells=n) for name, n in n_cells.items()]
-    exclusions += design.exclusions + features.exclusions
+    exclusions += [*design.exclusions, *features.exclusions, *sections_without(info.niches, stored, section)]
     notes, checksum = notes + design.notes, labels_fingerprint(variables, position)
     return Reading(cohort, design.settings, position, design.cell_covariates, exclusions, notes, checksum)
+
+
+def with_types_only(cohort: Cohort, asked: list[str] | None) -> Cohort:
+    """Without the ligands and the gradients."""
+    n_types = len(of_kind(cohort.niches, "type"))
+    require_known(asked or [], names_of(cohort.niches[:n_types]), "niche", "the niches of cell types")
+    values = {sigma: stored[:, :n_types] for sigma, stored in cohort.niche_values.items()}
+    return replace(cohort, niches=cohort.niches[:n_types], niche_values=values)
 
 
 def read_fitted(adata: AnnData, key: str, layer: str | None, n_jobs: int, genes: list[str] | None = None) -> Fitted:

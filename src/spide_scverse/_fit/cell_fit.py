@@ -23,7 +23,7 @@ def patient_evidence(context: Context, genes: Genes, shared: Shared) -> Iterator
     intercepts = cells.unit if estimator.fits_each_unit else cells.stratum
     designs = [context.cell_design(bandwidth, intercepts) for bandwidth in range(len(cells.niches))]
     own = OwnShare.of(genes.totals, genes.leaked_totals, context.device)
-    blocks, solutions = [], []
+    blocks, solutions, n_last = [], [], cells.n_fixed + cells.n_niches
     for part in chunks(genes.counts.shape[1], context.block_size):
         some, measured = genes[part], None
         counts = some.counts
@@ -33,7 +33,7 @@ def patient_evidence(context: Context, genes: Genes, shared: Shared) -> Iterator
         blocks.append([replace(block, design=design, measured=measured) for design in designs])
         if not settings.is_linear:
             limits, hold = (settings.max_iter, settings.tol), not estimator.fits_each_unit
-            solutions.append(solve_bandwidths(blocks[-1], Histogram.of(counts), *limits, cells.n_niches, hold))
+            solutions.append(solve_bandwidths(blocks[-1], Histogram.of(counts), *limits, n_last, hold))
     for bandwidth in range(len(designs)):
         yield estimator.evidence(
             bandwidth, [one[bandwidth] for one in blocks], [one[bandwidth] for one in solutions], own

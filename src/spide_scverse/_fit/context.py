@@ -10,9 +10,12 @@ from torch import Tensor
 from spide_scverse._arrays import Array, each_field
 from spide_scverse._cells.cell_model import CellDesign
 from spide_scverse._cells.index_cells import IndexCells
-from spide_scverse._model import Settings, Study
+from spide_scverse._model import Niche, Settings, Study
 from spide_scverse._stats.least_squares import UnitDesign
 from spide_scverse._stats.regressions import condition_regression, pooled_regression, unit_design
+
+# Of the exact algebra on an index type, as counted below. With less, a first look costs more than it saves.
+MIN_WORK_TO_SCREEN = 5e6
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,23 @@ class Context:
     device: torch.device
     block_size: int
     is_normalised: bool
-    is_screened: bool = False  # whether the genes get a first look before the exact algebra
+    niches: list[Niche]
+    n_genes: int  # on the panel
+
+    @property
+    def is_screened(self) -> bool:
+        """Whether the genes get a first look before the exact algebra."""
+        work = len(self.cells.rows) * self.cells.n_niches + len(self.cells.units) * self.cells.n_niches**3
+        return work * self.n_genes >= MIN_WORK_TO_SCREEN and self.settings.rules.estimator == "tiled"
+
+    @property
+    def are_joint(self) -> bool:
+        """The cell types' niches adjust for each other. Any others are each tested alone."""
+        return self.niches[0].kind == "type"
+
+    def coupled(self, information: Tensor) -> Tensor:
+        """Without the information between niches that are tested alone."""
+        return information if self.are_joint else information.diagonal(0, -2, -1).diag_embed()
 
     def unit_designs(self, bandwidth: int) -> list[UnitDesign]:
         """The pooled design, then one for each contrast."""
@@ -42,8 +61,9 @@ class Context:
     def cell_design(self, bandwidth: int, intercepts: Array) -> CellDesign:
         return CellDesign.of(self.cells.columns(bandwidth), intercepts, self.cells.unit, self.device)
 
-    def at_bandwidth(self, bandwidth: int) -> Self:
-        return replace(self, cells=replace(self.cells, niches=[self.cells.niches[bandwidth]]))
+    def only(self, bandwidth: int, niches: Array) -> Self:
+        cells = replace(self.cells, niches=[self.cells.niches[bandwidth][niches]])
+        return replace(self, cells=cells, niches=[self.niches[number] for number in niches])
 
     def tensor(self, values: Any) -> Tensor:
         return torch.tensor(values, device=self.device)

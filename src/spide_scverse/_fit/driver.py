@@ -4,9 +4,10 @@ The leakage is fitted first, by `with_leakage`. A pilot of genes then sets what 
 After it, the work on a block of genes depends on its arguments alone, so it can run anywhere.
 """
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import fields, replace
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -17,11 +18,12 @@ from spide_scverse._fit.cell_fit import patient_evidence
 from spide_scverse._fit.centres import centred
 from spide_scverse._fit.context import Context, Genes, Shared
 from spide_scverse._fit.gather import BlockResult, assemble
+from spide_scverse._fit.groups import niche_groups
 from spide_scverse._fit.methods import estimator_for
 from spide_scverse._fit.methods.estimator import PatientEvidence
 from spide_scverse._fit.plan import IndexPlan
 from spide_scverse._fit.pseudobulk import Totals
-from spide_scverse._fit.screening import FirstLook, first_look, promising
+from spide_scverse._fit.screening import FirstLook, WithoutNiches, first_look, promising
 from spide_scverse._fit.stream import Request, Stream
 from spide_scverse._model import Estimates, Fit, Slopes
 from spide_scverse._stats.across import across_patients, to_numpy
@@ -43,8 +45,23 @@ def fit_cohort(stream: Stream) -> Fit:
 
 def estimate_genes(context: Context, genes: Genes, shared: Shared) -> BlockResult:
     """Every contrast at every bandwidth. Where `shared` has no variances yet, its pilot sets them."""
+    groups, start = list(niche_groups(context)), WithoutNiches(context, genes)
+    results = [_estimate_group(group.context, start, group.part_of(shared)) for group in groups]
+
+    def side_by_side(values: Iterable[Array]) -> Array:
+        return np.concatenate([own[..., group.shown, :] for own, group in zip(values, groups, strict=True)], -1)
+
+    of_slopes, of_variances = [one.slopes for one in results], [one.shared.variances for one in results]
+    names = *(field.name for field in fields(Estimates)), "reference_slope"
+    slopes = replace(of_slopes[0], **{name: side_by_side(map(attrgetter(name), of_slopes)) for name in names})
+    variances = side_by_side(np.array(own)[:, min(number, 1) :] for number, own in enumerate(of_variances))
+    return replace(results[0], slopes=slopes, shared=Shared(variances))
+
+
+def _estimate_group(context: Context, start: WithoutNiches, shared: Shared) -> BlockResult:
+    found = _screened(context, start, shared) if context.is_screened else _exact(context, start.genes, shared)
     n_niches, slopes, intercepts, variances = context.cells.n_niches, [], [], []
-    for evidence, tested, reference in (_screened if context.is_screened else _exact)(context, genes, shared):
+    for evidence, tested, reference in found:
         slopes.append(
             Slopes(
                 **vars(each_field(tested, lambda values: values[..., -n_niches:].astype(np.float32))),
@@ -60,7 +77,7 @@ def estimate_genes(context: Context, genes: Genes, shared: Shared) -> BlockResul
         variances.append(np.append(variance[0] if len(variance) > n_niches else 0, variance[-n_niches:]))
     learned = Shared(np.stack(variances))
     by_bandwidth = join(slopes, lambda arrays, _: np.stack(arrays, min(arrays[0].ndim, 2)))
-    return BlockResult(Totals.of(context, genes), by_bandwidth, intercepts[middle(intercepts)], learned)
+    return BlockResult(Totals.of(context, start.genes), by_bandwidth, intercepts[middle(intercepts)], learned)
 
 
 def _exact(context: Context, genes: Genes, shared: Shared) -> Iterator[tuple[PatientEvidence, Estimates, Array]]:
@@ -72,23 +89,25 @@ def _exact(context: Context, genes: Genes, shared: Shared) -> Iterator[tuple[Pat
         yield evidence, tested, np.stack(slopes, 1)
 
 
-def _screened(context: Context, genes: Genes, shared: Shared) -> Iterator[tuple[FirstLook, Estimates, Array]]:
+def _screened(context: Context, start: WithoutNiches, shared: Shared) -> Iterator[tuple[FirstLook, Estimates, Array]]:
     """The same from a first look, which the exact algebra replaces wherever it could lead to a call."""
-    arms = context.reference_arms()
-    for bandwidth, look in enumerate(first_look(context, genes, shared)):
+    arms, genes = context.reference_arms(), start.genes
+    for bandwidth, look in enumerate(first_look(context, start, shared)):
         found, slopes, unlike = zip(*map(look.classes.test, look.designs, arms, strict=True), strict=True)
         tested, reference = join([one.estimates() for one in found], np.stack, 1), to_numpy(torch.stack(slopes, 1))
         wanted = promising(context, genes, tested, torch.stack(unlike, 1).cpu().numpy())
-        if len(chosen := np.flatnonzero(wanted.any(1))):
-            known = Shared(np.append(0, look.variance.cpu())[None])
-            (evidence,) = patient_evidence(context.at_bandwidth(bandwidth), genes[chosen], known)
+        if len(chosen := np.flatnonzero(wanted.any((1, 2)))):
+            niches = np.flatnonzero(wanted.any((0, 1)))
+            narrow, known = context.only(bandwidth, niches), Shared(np.append(0, look.variance.cpu()[niches])[None])
+            (evidence,) = patient_evidence(narrow, genes[chosen], known)
             converged = look.fit.converged.index_put((context.tensor(chosen),), evidence.fit.converged)
             look = replace(look, fit=look.fit._replace(converged=converged))
-            for contrast in np.flatnonzero(wanted.any(0)).tolist():
-                weighted, at = evidence.weighted[context.tensor(wanted[chosen, contrast])], wanted[:, contrast]
-                for name, values in vars(across_patients(weighted, look.designs[contrast]).estimates()).items():
-                    getattr(tested, name)[at, contrast] = values
-                reference[at, contrast] = _reference_slopes(context, weighted, arms[contrast])
+            for contrast in np.flatnonzero(wanted.any((0, 2))).tolist():
+                rows = wanted[chosen, contrast].any(1)
+                weighted, at = evidence.weighted[context.tensor(rows)], (chosen[rows, None], contrast, niches)
+                for name, values in vars(across_patients(weighted, evidence.designs[contrast]).estimates()).items():
+                    getattr(tested, name)[at] = values
+                reference[at] = _reference_slopes(narrow, weighted, arms[contrast])
         yield look, tested, reference
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from operator import itemgetter
 
 import numpy as np
@@ -52,7 +53,7 @@ def assemble(stream: Stream, results: list[list[BlockResult]]) -> Fit:
         genes=join(gene_fits),
         index=join(index_fits, np.stack),
         celltype=join([one.responses for one in flat]),
-        overall=overall_responses(flat, len(cohort.genes)),
+        overall=overall_responses(list(compress(flat, (index.is_asked for index in plan.index))), len(cohort.genes)),
         centring=plan.centring,
         centre=np.empty(0),
         leakage=plan.leakage,
@@ -69,7 +70,7 @@ def _index_type(stream: Stream, number: int, blocks: list[BlockResult]) -> tuple
         **vars(each_field(join([block.slopes for block in blocks]), in_order)),
         index=np.full(len(genes), number, np.int32),
         gene=genes.astype(np.int32),
-        reported=np.isin(genes, index.reported),
+        reported=np.isin(genes, index.reported) & index.is_asked,
         background=np.isin(genes, index.background),
         mean_count=index.mean_count[genes].astype(np.float32),
         total=index.totals[genes],

@@ -34,6 +34,7 @@ class IndexPlan:
     reported: Array
     background: Array
     pilot: Array  # these set the variance of slopes between patients
+    is_asked: bool = True  # otherwise it is fitted only as a ligand's sender, and nothing is reported
 
     @property
     def fitted(self) -> Array:
@@ -97,8 +98,9 @@ def plan_new_fit(cohort: Cohort, settings: Settings, n_jobs: int) -> Plan:
         cells = IndexCells.of(cohort, rows, depth, settings.sigmas)
         k = cells.cell_type
         with_count, n_measured = n_detected[k] * cohort.is_gene, (len(rows) - unmeasured_cells[k]).clip(1)
+        is_asked = settings.index is None or cohort.types[k] in settings.index
         genes = _choose_genes(cohort, settings, with_count, n_measured)
-        return IndexPlan(cells, mean_count[k].clip(1e-6), index_totals[k], with_count / n_measured, *genes)
+        return IndexPlan(cells, mean_count[k].clip(1e-6), index_totals[k], with_count / n_measured, *genes, is_asked)
 
     plans = []
     for plan in largest_first(plan_index, [rows for rows in members(index_type) if len(rows)], n_jobs):
@@ -107,7 +109,7 @@ def plan_new_fit(cohort: Cohort, settings: Settings, n_jobs: int) -> Plan:
             exclusions.append(Exclusion("index type", reason, name, name, len(plan.cells.rows)))
         else:
             plans.append(plan)
-    if not plans:
+    if not any(plan.is_asked for plan in plans):
         reasons = "; ".join(f"{left.name}: {left.reason}" for left in exclusions if left.kind == "index type")
         raise ValueError(f"No index type can be fitted ({reasons}). Use coarser types, or lower the thresholds.")
     size = library if cohort.size is None or cohort.is_normalised else np.fmax(cohort.size, library)
@@ -164,9 +166,10 @@ def _unmeasured(cohort: Cohort, measured: Array) -> Iterator[Exclusion]:
 def _fitted_units(cohort: Cohort, settings: Settings, type_cells: Array) -> tuple[Array, list[Exclusion]]:
     """Which units are fitted in each type (types, units)."""
     fitted, exclusions = type_cells >= settings.min_cells, []
+    senders = {name for niche in cohort.niches if niche.kind == "ligand" for name in niche.types}
     for k, name in enumerate(cohort.types):
         n_patients, n_cells = len(set(cohort.study.patient[fitted[k]])), int(type_cells[k].sum())
-        if settings.index is not None and name not in settings.index:
+        if settings.index is not None and name not in {*settings.index, *senders}:
             fitted[k] = False
         elif n_patients < settings.min_samples:
             reason = (

@@ -5,14 +5,17 @@ The exact algebra costs the cube of the niches for each gene and patient, and mo
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
+from operator import itemgetter
 
 import numpy as np
 import torch
 from scipy.special import ndtri
 from torch import Tensor
 
-from spide_scverse._arrays import Array, chunks
+from spide_scverse._arrays import Array, chunks, each_field, join
 from spide_scverse._cells.block import Block
+from spide_scverse._cells.cell_model import CellDesign, Coefficients
 from spide_scverse._cells.dispersion import Histogram
 from spide_scverse._cells.evidence import OwnShare, Tiles
 from spide_scverse._cells.screen import GeneClass, class_evidence, gene_sums
@@ -25,6 +28,9 @@ from spide_scverse._stats.least_squares import UnitDesign
 
 # The share of genes that chance alone sends on to the exact algebra, for each contrast.
 PASSED_BY_CHANCE = 0.01
+# In a group, each ligand that goes on costs a pass over the cells. So it takes a slope of so many errors, and of so
+# much per SD: one step from zero comes within a few percent of a smaller one.
+LIGAND_ERRORS, LIGAND_SLOPE = 4, 0.15
 # The evidence takes up what is left of the intercepts and of depth, so their fit need not go far.
 TOLERANCE = 300
 
@@ -40,24 +46,42 @@ class FirstLook:
     variance: Tensor
 
 
-def first_look(context: Context, genes: Genes, shared: Shared) -> Iterator[FirstLook]:
-    """At each bandwidth in turn. One fit without the niches serves them all."""
-    cells, n_niches, n_genes = context.cells, context.cells.n_niches, len(genes.positions)
+@dataclass(frozen=True)
+class WithoutNiches:
+    """One fit without the niches, which serves every bandwidth and group. It is made when it is first needed."""
+
+    context: Context
+    genes: Genes
+
+    @cached_property
+    def fitted(self) -> tuple[Block, Coefficients, Tensor]:
+        """With whether each gene converged."""
+        context, counts, cells = self.context, self.genes.counts, self.context.cells
+        design = CellDesign.of(cells.nuisance, cells.stratum, cells.unit, context.device)
+        block, limits = Block.of(design, counts, self.genes.leaked), (context.settings.max_iter, TOLERANCE)
+        fits = [
+            solve(replace(block[some], leaked=None), Histogram.of(counts[:, some]), *limits)
+            for some in chunks(block.n_genes, context.block_size)
+        ]
+        return block, join([fit.coefficients for fit in fits], torch.cat, -1), torch.cat([f.converged for f in fits])
+
+
+def first_look(context: Context, start: WithoutNiches, shared: Shared) -> Iterator[FirstLook]:
+    """At each bandwidth in turn."""
+    cells, genes, (block, fit, converged) = context.cells, start.genes, start.fitted
     designs = [context.cell_design(bandwidth, cells.stratum) for bandwidth in range(len(cells.niches))]
     tiles = [Tiles.of(cells.tiles(bandwidth), cells.stratum, design) for bandwidth, design in enumerate(designs)]
-    own, fits, variances = OwnShare.of(genes.totals, genes.leaked_totals, context.device), [], []
+    own, variances = OwnShare.of(genes.totals, genes.leaked_totals, context.device), []
     classes: list[list[GeneClass]] = [[] for _ in designs]
-    for some in chunks(n_genes, context.block_size):
-        counts = genes[some].counts
-        block = Block.of(designs[0].without(n_niches), counts, genes[some].leaked)
-        fit = solve(replace(block, leaked=None), Histogram.of(counts), context.settings.max_iter, TOLERANCE)
-        fits.append(GeneFit(fit.converged, fit.coefficients.dispersion, torch.ones_like(fit.coefficients.dispersion)))
-        sums = gene_sums(block, fit.coefficients, designs, tiles)
+    for some in chunks(block.n_genes, context.block_size):
+        sums = gene_sums(block[some], each_field(fit, itemgetter((..., some))), designs, tiles)
         variances.append(torch.stack([one.tile_variance for one in sums]))
         for bandwidth, design in enumerate(designs):
-            found = class_evidence(design, tiles[bandwidth], sums[bandwidth], n_niches, own[some])
-            classes[bandwidth] += [replace(one, genes=one.genes + some.start) for one in found]
-    of_genes = GeneFit(*map(torch.cat, zip(*fits, strict=True)))
+            classes[bandwidth] += [
+                replace(one, genes=one.genes + some.start, information=context.coupled(one.information))
+                for one in class_evidence(design, tiles[bandwidth], sums[bandwidth], cells.n_niches, own[some])
+            ]
+    of_genes = GeneFit(converged, fit.dispersion, torch.ones_like(fit.dispersion))
     for bandwidth, tile_variance in enumerate(torch.cat(variances, 1)):
         unit_designs = context.unit_designs(bandwidth)
         if shared.variances is None:
@@ -71,7 +95,7 @@ def first_look(context: Context, genes: Genes, shared: Shared) -> Iterator[First
 
 
 def promising(context: Context, genes: Genes, found: Estimates, is_unlike: Array) -> Array:
-    """From the first look (genes, contrasts, niches), the genes and contrasts that get the exact algebra.
+    """From the first look (genes, contrasts, niches), those that get the exact algebra.
 
     A pooled slope makes zero the wrong place to look from, so it sends on the gene's other contrasts too.
     """
@@ -79,6 +103,10 @@ def promising(context: Context, genes: Genes, found: Estimates, is_unlike: Array
         squared = found.estimate**2 / (found.model_variance + found.variance) * 2
         if not context.settings.rules.is_moderated:
             squared = np.fmax(squared, found.df * np.log1p(found.estimate**2 / found.variance / found.df))
-    stands_out = (squared > ndtri(PASSED_BY_CHANCE / 2 / squared.shape[-1]) ** 2).any(-1)
+    if context.are_joint or context.cells.n_niches == 1:
+        stands_out = (squared > ndtri(PASSED_BY_CHANCE / 2 / squared.shape[-1]) ** 2).any(-1, keepdims=True)
+    else:
+        stands_out = (squared > LIGAND_ERRORS**2) & (abs(found.estimate) > LIGAND_SLOPE)
     is_tested = genes.leaked_totals.sum(0) <= MAX_LEAKED_SHARE * genes.totals.sum(0)
-    return (stands_out | stands_out[:, :1] | is_unlike) & is_tested[:, None]
+    wanted = (stands_out | stands_out[:, :1] | is_unlike[..., None]) & is_tested[:, None, None]
+    return np.broadcast_to(wanted, squared.shape)

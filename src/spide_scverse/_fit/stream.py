@@ -17,12 +17,10 @@ from spide_scverse._fit.context import Context, Genes
 from spide_scverse._fit.leakage import CountSource, Piece
 from spide_scverse._fit.plan import Plan
 from spide_scverse._messages import listed
-from spide_scverse._model import Cohort, Resources, Settings
+from spide_scverse._model import Cohort, Resources, Settings, of_kind
 from spide_scverse._run.device import block_size, shrinking_blocks
 from spide_scverse._run.scheduler import Task, progress_bar, run_tasks
 
-# Of the exact algebra on an index type, as counted below. With less, a first look costs more than it saves.
-MIN_WORK_TO_SCREEN = 5e6
 CHANGED = "The counts or genes have changed since the fit: {} may have been renamed. Restore them, or refit."
 # Zarr reads a store that is not there as zeros.
 UNSEEN = (
@@ -76,16 +74,13 @@ class Stream:
 
     def _context(self, cells: IndexCells) -> Context:
         resources, device = self.resources, torch.device(self.resources.device)
-        n_columns = cells.nuisance.shape[1] + cells.n_niches
-        elements_per_gene = len(cells.rows) + (int(cells.stratum[-1]) + 1) * n_columns**2
+        elements_per_gene = cells.elements_per_gene(len(of_kind(self.cohort.niches, "type")))
         # A cluster's free memory is not known here.
         size = resources.block_size or block_size(
             elements_per_gene, torch.device("cpu") if resources.client else device
         )
-        work = len(cells.rows) * cells.n_niches + len(cells.units) * cells.n_niches**3
-        is_large = work * int(self.cohort.is_gene.sum()) >= MIN_WORK_TO_SCREEN
-        is_screened = is_large and self.settings.rules.estimator == "tiled"
-        return Context(cells, self.cohort.study, self.settings, device, size, self.cohort.is_normalised, is_screened)
+        cohort, n_genes = self.cohort, int(self.cohort.is_gene.sum())
+        return Context(cells, cohort.study, self.settings, device, size, cohort.is_normalised, cohort.niches, n_genes)
 
 
 def _work[Result](

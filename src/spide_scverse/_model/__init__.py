@@ -3,7 +3,7 @@
 from spide_scverse._model.cohort import Cohort, Contrast, Counts, Study
 from spide_scverse._model.comparison import Comparison
 from spide_scverse._model.method_rules import METHODS, MIN_SANDWICH_DF
-from spide_scverse._model.niche import Niche, counted_types, names_of
+from spide_scverse._model.niche import Niche, counted_types, names_of, of_kind
 from spide_scverse._model.notes import Exclusion, Note
 from spide_scverse._model.record import (
     MAX_LEAKED_SHARE,

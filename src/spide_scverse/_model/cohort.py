@@ -67,6 +67,7 @@ class Cohort:
     types: list[str]
     niches: list[Niche]
     niche_values: dict[float, Array]  # per bandwidth (cells, niches), as stored
+    adjust: bool  # whether ligands and gradients are taken with the cell types' niches held fixed
     xy: Array  # (cells, 2), in µm from the section's corner
     section: Array  # (cells,): a connected piece of tissue
     section_names: Array  # (sections,)

@@ -16,6 +16,12 @@ class Niche:
     types: list[str] = field(default_factory=list)  # the cell types that it counts, in which it is not tested
     transform: str = "log1p"  # from the stored values to those that slopes are on
     has_bandwidth: bool = True  # without one, its column is the same at every bandwidth
+    genes: list[str] = field(default_factory=list)  # a ligand's subunits, which are not tested against it
+
+    @property
+    def kind(self) -> str:
+        """An analysis has its cell types first, then its ligands, then its gradients."""
+        return "ligand" if self.genes else "type" if self.types else "gradient"
 
     def scaled(self, stored: Array) -> Array:
         return TRANSFORMS[self.transform](stored.astype(float))
@@ -23,6 +29,11 @@ class Niche:
 
 def names_of(niches: Sequence[Niche]) -> list[str]:
     return [niche.name for niche in niches]
+
+
+def of_kind(niches: Sequence[Niche], kind: str) -> Array:
+    """The positions of the niches of one kind."""
+    return np.flatnonzero([niche.kind == kind for niche in niches])
 
 
 def counted_types(niches: Sequence[Niche], types: Sequence[str]) -> Array:

@@ -148,9 +148,30 @@ class Fit:
         """Whether each niche counts each index type (index, niches)."""
         return counted_types(self.niches, self.index_names)
 
+    @cached_property
+    def kinds(self) -> list[Array]:
+        """A mask of the niches of each kind. Each kind has its own moderation and false discovery rate."""
+        kinds = np.array([niche.kind for niche in self.niches])
+        return [kinds == kind for kind in dict.fromkeys(kinds)]
+
+    @cached_property
+    def own_ligands(self) -> Array:
+        """Whether each niche is made from each gene (genes, niches)."""
+        names = pd.Index(self.gene_names)
+        return np.column_stack([names.isin(niche.genes) for niche in self.niches])
+
+    @property
+    def has_bandwidth(self) -> Array:
+        return np.array([niche.has_bandwidth for niche in self.niches])
+
     @property
     def contrast_names(self) -> list[str]:
         return self.contrasts["contrast"].tolist()
+
+    @cached_property
+    def index_reported(self) -> Array:
+        """False for an index type that was fitted only as a ligand's sender."""
+        return np.bincount(self.genes.index, self.genes.reported) > 0
 
     @property
     def n_contributing(self) -> Array:
@@ -159,7 +180,7 @@ class Fit:
 
     def shown_sigma(self, bandwidth: Array, niche: Any) -> Array:
         """The bandwidth of each triplet in µm, or NaN where its niche has none."""
-        return np.where(np.array([one.has_bandwidth for one in self.niches])[niche], self.sigmas[bandwidth], np.nan)
+        return np.where(self.has_bandwidth[niche], self.sigmas[bandwidth], np.nan)
 
     @property
     def index_names(self) -> list[str]:
@@ -191,7 +212,7 @@ class Fit:
         smaller_arm = np.minimum(index.n_reference[at], index.n_other[at])
         variance = genes.model_variance[at]
         reasons = {
-            Status.OWN_NICHE: self.own_niches[genes.index],
+            Status.OWN_NICHE: self.own_niches[genes.index] | self.own_ligands[genes.gene],
             Status.MOSTLY_LEAKED: self.is_mostly_leaked[:, None],
             Status.NOT_CONVERGED: ~genes.converged[:, bandwidth, None],
             Status.CONSTANT_NICHE: index.niche_sd[genes.index, bandwidth] == 0,

@@ -26,6 +26,7 @@ class Settings:
     interaction_reference: str | None = None
     covariates: list[str] = field(default_factory=list)
     within: str | None = None
+    adjust: bool = True
     index: list[str] | None = None
     niche: list[str] | None = None
     genes: list[str] | None = None

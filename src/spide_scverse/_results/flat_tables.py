@@ -30,7 +30,9 @@ def celltype_table(fit: Fit, options: Options) -> pd.DataFrame:
 
 def overall_table(fit: Fit) -> pd.DataFrame:
     names = ["gene", "reported", "background", "mean_count", "leaked_share"]
-    genes = pd.DataFrame({name: getattr(fit.genes, name) for name in names})[~fit.is_mostly_leaked]
+    genes = pd.DataFrame({name: getattr(fit.genes, name) for name in names})[
+        ~fit.is_mostly_leaked & fit.index_reported[fit.genes.index]
+    ]
     grouped = genes.groupby("gene")
     rows = (
         grouped[["reported", "background"]].any().join(grouped[["mean_count", "leaked_share"]].mean()).assign(index=0)

@@ -48,7 +48,9 @@ def unseen_leakage(fit: Fit, contrast: int) -> Array:
     """
     shares = (fit.gene_totals / fit.type_totals.clip(1e-9)[:, None])[:, fit.genes.gene]
     own = shares[fit.index.cell_type[fit.genes.index], np.arange(shares.shape[1])]
-    leaked = np.average(fit.index.leaked_share, weights=fit.index.n_cells) * (contrast == 0)
+    leaked = np.average(fit.index.leaked_share, weights=fit.index.n_cells * fit.index_reported[:, None]) * (
+        contrast == 0
+    )
     return UNSEEN_SLOPE * np.minimum(leaked * (shares.max(0) / own.clip(1e-12) - 1), 1)
 
 
@@ -59,6 +61,12 @@ def leak_columns(fit: Fit, found: Estimates, leaked_share: Array, scale: Array |
         "leaked_share": leaked_share if fit.leakage.is_fitted else leaked_share * np.nan,
         "leak_suspect": abs(systematic_correction(found)) > SUSPECT_SHARE * abs(uncorrected),
     }
+
+
+def own_mean_counts(fit: Fit) -> Array:
+    """Each type's counts per cell (types, genes), less those that leaked in."""
+    mean = fit.gene_totals / fit.type_cells.sum(1).clip(1)[:, None]
+    return (mean - fit.leakage.from_each @ mean).clip(0)
 
 
 def source_columns(fit: Fit, row: Array, niche: Array) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The table of what was left out, each with its reason."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -33,7 +34,7 @@ def left_out(exclusions: Sequence[Exclusion], *others: pd.DataFrame) -> pd.DataF
 def untested(fit: Fit, asked: Array) -> Iterator[pd.DataFrame]:
     """Those of the `asked` genes (a mask) that have no fit, and the triplets that have no test."""
     names = np.array(fit.gene_names, object)
-    for number, index_type in enumerate(fit.index_names):
+    for number, index_type in compress(enumerate(fit.index_names), fit.index_reported):
         rows = (fit.genes.index == number) & fit.genes.reported
         reasons = {
             "detected in too few cells": np.setdiff1d(np.flatnonzero(asked), fit.genes.gene[rows]),

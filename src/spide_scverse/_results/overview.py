@@ -1,6 +1,7 @@
 """The analysis on one screen."""
 
 from collections.abc import Iterable, Iterator
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ def _rows(fit: Fit, results: Results, contrast: int, n_genes: int) -> Iterator[d
     detectable = (ndtri(POWER) - ndtri(threshold / 2)) * error * triplets["log2fc"] / triplets["estimate"]
     fitted = fit.index.n_cells > 0
     arms = [fit.patients(fitted & arm) for arm in fit.arms[contrast]]
-    for index, index_type in enumerate(fit.index_names):
+    for index, index_type in compress(enumerate(fit.index_names), fit.index_reported):
         own = triplets["index_type"] == index_type
         lambdas = inflation["lambda"][inflation["index_type"] == index_type].dropna()
         n_niches = (fit.niche_reported & ~fit.own_niches[index]).sum()
@@ -91,9 +92,14 @@ def _about_the_fit(fit: Fit, info: FitInfo) -> Iterator[str]:
     everywhere = [left for left in info.exclusions if left.index_type is None or left.kind == "index type"]
     n_cells = sum(left.n_cells or 0 for left in everywhere if left.kind == "cells")
     parts = [f"{n_cells:,} cells"] if n_cells else []
-    plurals = {"patient": "patients", "index type": "index types", "gene": "features, in some sections or all,"}
+    plurals = {
+        "patient": "patients",
+        "section": "sections, for a gradient,",
+        "index type": "index types",
+        "gene": "features, in some sections or all,",
+    }
     for kind, plural in plurals.items():
-        if names := [left.name for left in everywhere if left.kind == kind]:
+        if names := dict.fromkeys(left.name for left in everywhere if left.kind == kind):
             parts.append(f"{plural} {listed(names, 4)}")
     if parts:
         yield f"Left out (see `get.excluded`): {'; '.join(parts)}."

@@ -22,16 +22,24 @@ class Posterior:
 
     variances: VariancePosterior
     estimate: Array
-    tested: Array  # the estimate, or less where it is smaller without the correction for leakage
+    tested: Array  # the estimate, or as much of it as is beyond doubt
 
     @classmethod
-    def learn(cls, fit: Fit, found: Estimates, rows: Mapping[str, Array], unseen: Array | float = 0) -> Self:
-        """`rows` has the other fields of `Triplets`.
+    def learn(
+        cls,
+        fit: Fit,
+        found: Estimates,
+        rows: Mapping[str, Array],
+        unseen: Array | float = 0,
+        explained: Array | float = 0,
+    ) -> Self:
+        """`rows` has the other fields of `Triplets`. A call must hold without the part that is `explained` otherwise.
 
         All patients share the errors of centring, of the correction and of any other `unseen` variance, so
         the sandwich cannot see them.
         """
         model, (tested, doubt) = found.model_variance.astype(float), doubted(found, rows["background"])
+        tested = np.copysign((abs(tested) - np.abs(explained)).clip(0), tested)
         sandwich = np.maximum(found.variance, MIN_SANDWICH_OVER_MODEL * model)
         pair = rows["index_type"] * len(fit.niches) + rows["niche_type"]
         unseen = unseen + doubt + centre_variance(np.maximum(model, sandwich), pair, rows["background"], fit.centring)

@@ -41,12 +41,14 @@ def _triplets(fit: Fit, test: ContrastTest) -> pd.DataFrame:
     pvalues, index = np.stack([one.pvalue[row, niche] for one in test.bandwidths], -1), genes.index[row]
     best = np.nan_to_num(pvalues, nan=2).argmin(-1)
     bandwidth = np.array([one.bandwidth for one in test.bandwidths])[best]
+    most = np.where(fit.has_bandwidth, len(test.bandwidths), 1)[niche]
+    n_tried = np.minimum(np.isfinite(pvalues).sum(-1), most)
     centred, error, half_width = np.empty((3, len(row)))
     for number, one in enumerate(test.bandwidths):
         chosen = best == number
         triplets = row[chosen], niche[chosen]
         centred[chosen] = one.estimate[triplets]
-        error[chosen], half_width[chosen] = one.errors(*triplets, ALPHA / np.isfinite(pvalues[chosen]).sum(-1))
+        error[chosen], half_width[chosen] = one.errors(*triplets, ALPHA / n_tried[chosen])
     agrees = np.stack([one.estimate[row, niche] * centred > 0 for one in test.bandwidths], -1)
 
     pair = index, contrast, bandwidth, niche
@@ -71,7 +73,7 @@ def _triplets(fit: Fit, test: ContrastTest) -> pd.DataFrame:
             log2fc=per_sd * fit.index.niche_range[index, bandwidth, niche] / np.log(2),
         ),
         "weight": test.weight[row, niche],
-        "n_bandwidths": (agrees & (pvalues < ALPHA)).sum(-1),
+        "n_bandwidths": np.minimum((agrees & (pvalues < ALPHA)).sum(-1), most),
         "n_samples": np.minimum(fit.index.n_samples[pair], fit.measured_patients(compared)[row]),
         "detected": genes.detected[row],
         "mean_count": genes.mean_count[row],
@@ -121,4 +123,4 @@ def _inflation(fit: Fit, contrast: int, test: BandwidthTest) -> pd.DataFrame:
         "n_samples": fit.patients(type_cells > 0),
         "n_samples_min_cells": fit.n_contributing,
     }
-    return pd.DataFrame(columns)
+    return pd.DataFrame(columns)[fit.index_reported]

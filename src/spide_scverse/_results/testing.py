@@ -68,8 +68,9 @@ def _contrast_test(
     fit: Fit, options: Options, combined: list[tuple[Array, Array]], contrast: int, tests: list[BandwidthTest]
 ) -> ContrastTest:
     (pvalue, own), others = combined[contrast], combined[:1] if contrast else combined[1:]
-    weight, tested = np.ones_like(pvalue), np.isfinite(own)
-    if options.weighted and options.procedure == "bh" and others:
+    weight = np.ones_like(pvalue)
+    for niches in fit.kinds if options.weighted and options.procedure == "bh" and others else ():
+        tested = np.isfinite(own) & niches
         weight[tested] = np.mean([fdr_weights(own[tested], z[tested]) for _, z in others], 0)
     return ContrastTest(contrast, tests, weight, *_families(fit, tests, pvalue, weight, options))
 
@@ -86,7 +87,8 @@ def _families(fit: Fit, tests: list[BandwidthTest], pvalue: Array, weight: Array
         index_q, triplet_q = (qvalue[fit.genes.gene, fit.genes.index] for qvalue in within)
     else:
         gene_q, index_q = benjamini_hochberg(by_gene), benjamini_hochberg(by_index)
-        triplet_q = benjamini_hochberg(np.minimum(pvalue / weight, 1).ravel()).reshape(pvalue.shape)
+        weighted = (np.minimum(pvalue / weight, 1)[:, niches] for niches in fit.kinds)
+        triplet_q = np.hstack([benjamini_hochberg(own.ravel()).reshape(own.shape) for own in weighted])
     return [Family(pvalue, triplet_q), Family(by_index, index_q), Family(by_gene, gene_q)]
 
 

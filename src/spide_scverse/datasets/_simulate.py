@@ -138,7 +138,7 @@ def simulate(
     tissue = [draw_cells(rng, n_cells, logs) for logs in abundance]
     section = np.repeat(np.arange(len(sections)), [len(xy) for xy, _ in tissue])
     cell_type = np.concatenate([types for _, types in tissue])
-    niche = np.log1p(np.vstack([section_niches(xy, types, n_types, sigma, "diggle") for xy, types in tissue]))
+    niche = np.log1p(np.vstack([section_niches(xy, np.eye(n_types)[types], sigma, "diggle") for xy, types in tissue]))
     stratum = section * n_types + cell_type
     level = group_means(stratum, niche)[stratum]
     sd = np.sqrt(

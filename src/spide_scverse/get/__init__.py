@@ -4,6 +4,7 @@ from spide_scverse.get._calibration import calibration
 from spide_scverse.get._excluded import excluded
 from spide_scverse.get._gene_fits import gene_fits
 from spide_scverse.get._lambda_by_celltype import lambda_by_celltype
+from spide_scverse.get._ligand_receptor import ligand_receptor
 from spide_scverse.get._niches import niches
 from spide_scverse.get._results import results
 from spide_scverse.get._slopes import slopes
@@ -15,6 +16,7 @@ __all__ = [
     "excluded",
     "gene_fits",
     "lambda_by_celltype",
+    "ligand_receptor",
     "niches",
     "results",
     "slopes",

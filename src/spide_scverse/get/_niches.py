@@ -18,7 +18,7 @@ def niches(data: Data, *, sigma: float | None = None, table_key: str | None = No
 
     Returns
     -------
-    A row per cell and a column per niche type, from `obsm["{key}_niche_{sigma}"]`. Cells that were left out have NaN.
+    A row per cell and a column per niche, from `obsm["{key}_niche_{sigma}"]`. Cells that were left out have NaN.
 
     Examples
     --------

@@ -2,6 +2,7 @@
 
 from spide_scverse.pl._bandwidths import bandwidths
 from spide_scverse.pl._gene_sets import gene_sets
+from spide_scverse.pl._gradient import gradient
 from spide_scverse.pl._lambda_by_celltype import lambda_by_celltype
 from spide_scverse.pl._niche import niche
 from spide_scverse.pl._pairs import pairs
@@ -14,6 +15,7 @@ from spide_scverse.pl._volcano import volcano
 __all__ = [
     "bandwidths",
     "gene_sets",
+    "gradient",
     "lambda_by_celltype",
     "niche",
     "pairs",

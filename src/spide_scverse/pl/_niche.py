@@ -3,7 +3,7 @@ from matplotlib.axes import Axes
 
 from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.sections import read_sections
-from spide_scverse._data.stored.current import one_niche
+from spide_scverse._data.stored.current import described_niche, one_niche
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._panels import Panels, pieces_of
 from spide_scverse.pl._rows import Names
@@ -22,7 +22,7 @@ def niche(
     table_key: str | None = None,
     key: str = "spide",
 ) -> Axes:
-    """Plot the density of one niche type on the tissue.
+    """Plot one niche on the tissue.
 
     Parameters
     ----------
@@ -33,7 +33,7 @@ def niche(
 
     Returns
     -------
-    The Axes, with log1p of what `get.niches` returns.
+    The Axes, with log1p of what `get.niches` returns, or a gradient as it is.
 
     Examples
     --------
@@ -46,8 +46,12 @@ def niche(
         pieces = pieces.loc[pieces["cells"].map(len).nlargest(SECTIONS).index.sort_values()]
     titles = pieces["section"].tolist() if info.library_key else [""] * len(pieces)
     panels = Panels.of(ax, position, pieces["cells"].tolist(), titles)
-    top = max(values[np.concatenate(panels.cells)].max(), 1e-3)
-    drawn = panels.draw(np.isfinite(values), values, 1.5, cmap="viridis", vmin=0, vmax=top)
-    panels.colour_bar(drawn, "log(1 + density)")
-    style.set_title(panels.ax, f"{niche} niche, {style.bandwidth(sigma)}")
+    shown, described = np.concatenate(panels.cells), described_niche(adata, key, niche)
+    known = values[shown[np.isfinite(values[shown])]]
+    if len(known) == 0:
+        return style.nothing_to_draw(panels.ax, f"These sections have no value of {niche}")
+    low, high = (0, max(known.max(), 1e-3)) if described.has_bandwidth else (known.min(), known.max())
+    drawn = panels.draw(np.isfinite(values), values, 1.5, cmap="viridis", vmin=low, vmax=high)
+    panels.colour_bar(drawn, "log(1 + density)" if described.kind == "type" else style.scale_of(described))
+    style.set_title(panels.ax, style.at_bandwidth(f"{niche} niche", sigma))
     return panels.ax

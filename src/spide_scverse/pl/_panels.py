@@ -71,7 +71,7 @@ class Panels:
         return drawn
 
     def contours(self, values: Array, levels: Array, widths: Array, colour: str) -> None:
-        for rows in self.cells:
+        for rows in filter(len, (rows[np.isfinite(values[rows])] for rows in self.cells)):
             total, n, edges = self._binned(rows, values, int(np.clip(len(rows) ** 0.5, 10, MAX_PIXELS / 2)))
             total, n = gaussian_filter(total, 1), gaussian_filter(n, 1)
             mean = total / np.where(n > 0.15 * n.mean(), n, np.nan)

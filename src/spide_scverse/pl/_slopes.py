@@ -4,6 +4,7 @@ from scipy.special import ndtri
 
 from spide_scverse import get
 from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._data.stored.current import described_niche
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._arms import colour_by_arm
 
@@ -56,6 +57,6 @@ def slopes(
         style.label_rows(ax, units["sample"].tolist())
     else:
         ax.set(yticks=[], ylim=(len(units), -1), ylabel=f"{len(units)} samples")
-    ax.set_xlabel("Slope on log(1 + niche density)")
-    style.set_title(ax, f"{gene} in {index} near {niche}, {style.bandwidth(units['sigma'].iloc[0])}", letters=45)
+    ax.set_xlabel(f"Slope on {style.scale_of(described_niche(adata, key, niche))}")
+    style.set_title(ax, style.triplet_title(gene, index, niche, units["sigma"].iloc[0]), letters=45)
     return ax

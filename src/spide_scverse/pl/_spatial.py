@@ -5,18 +5,12 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 
-from spide_scverse._arrays import Array
-from spide_scverse._cells.survey import libraries
-from spide_scverse._data.checks.raw_counts import checked_counts
-from spide_scverse._data.features import read_features
+from spide_scverse._data.expression import read_expression
 from spide_scverse._data.obs import Data, labels, resolve_table, text
 from spide_scverse._data.sections import read_sections
 from spide_scverse._data.stored import store
-from spide_scverse._data.stored.current import current_fit, one_niche
-from spide_scverse._data.variables import read_sizes
+from spide_scverse._data.stored.current import current_fit, described_niche, one_niche
 from spide_scverse._messages import require_known
-from spide_scverse._model import Settings
-from spide_scverse._run.threads import default_threads
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._panels import Panels, pieces_of
 from spide_scverse.pl._rows import Names
@@ -63,12 +57,12 @@ def spatial(
     pieces = pieces_of(position, read_sections(adata, info.library_key), sections)
     pieces["arm"] = _arms(adata, key, pieces)
     if sections is None:
-        pieces["n_cells"] = [is_index[rows].sum() for rows in pieces["cells"]]
+        pieces["n_cells"] = [np.isfinite(density[rows[is_index[rows]]]).sum() for rows in pieces["cells"]]
         pieces = pieces.loc[pieces.groupby("arm", observed=True)["n_cells"].idxmax()[:MAX_ARMS]]
     shown = np.concatenate(pieces["cells"].tolist())
     if not is_index[shown].any():
         return style.nothing_to_draw(ax, f"These sections have no {index} cells")
-    expression = _expression(adata, text(gene), layer or settings.layer, is_index, settings)
+    expression = read_expression(adata, text(gene), layer, is_index, settings, np.log1p)
 
     titles = [
         ", ".join(filter(None, (pd.notna(arm) and arm, info.library_key and section)))
@@ -80,14 +74,16 @@ def spatial(
     low, high = min(values.min(), 0), max(np.quantile(values, 0.99), values.max() / 2, 1e-3)
     reds = ListedColormap(colormaps["YlOrRd"](np.linspace(0.15, 1, 128)))
     panels.colour_bar(panels.draw(is_index, expression, 1.2, cmap=reds, vmin=low, vmax=high), f"{gene}, log-normalised")
-    sparse, dense = np.quantile(density[shown], (0.01, 0.99))
+    known, described = density[shown[np.isfinite(density[shown])]], described_niche(adata, key, niche)
+    sparse, dense = np.quantile(known, (0.01, 0.99)) if len(known) else (0, 0)
     levels, widths = np.linspace(sparse, dense, 4)[1:3], np.array([0.6, 1.4])
     if levels[0] < levels[1]:
         panels.contours(density, levels, widths, style.DOWN)
     for level, width in zip(levels, widths, strict=True):
-        panels.ax.plot([], [], color=style.DOWN, linewidth=width, label=f"niche density {np.expm1(level):.2g}")
+        label = f"niche density {np.expm1(level):.2g}" if described.has_bandwidth else f"at {level:.3g}"
+        panels.ax.plot([], [], color=style.DOWN, linewidth=width, label=label)
     style.legend_below(panels.ax, 0, ncols=2)
-    style.set_title(panels.ax, f"{gene} in {index} near {niche}, {style.bandwidth(sigma)}")
+    style.set_title(panels.ax, style.triplet_title(gene, index, niche, sigma))
     return panels.ax
 
 
@@ -100,12 +96,3 @@ def _arms(adata: AnnData, key: str, pieces: pd.DataFrame) -> pd.Categorical:
     found = [arm[rows].dropna().unique() for rows in pieces["cells"]]
     names = [own[0] if len(own) == 1 else "" if len(own) else None for own in found]
     return pd.Categorical(names, [*arm.categories, ""])
-
-
-def _expression(adata: AnnData, gene: str, layer: str | None, is_index: Array, settings: Settings) -> Array:
-    features = read_features(adata, [gene])
-    counts, is_normalised = checked_counts(adata, layer, default_threads(), settings.is_linear)
-    own, library = libraries(counts, np.column_stack([features.asked([gene]), features.is_gene])).T
-    if settings.size_key is not None:
-        library = np.fmax(read_sizes(adata, settings.size_key), library)
-    return own if is_normalised else np.log1p(own / library.clip(1) * np.median(library[is_index]))

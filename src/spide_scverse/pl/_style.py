@@ -15,6 +15,7 @@ from matplotlib.axes import Axes
 
 from spide_scverse._data.obs import column, text
 from spide_scverse._docstrings import documented
+from spide_scverse._model import Niche
 
 # Okabe and Ito's colour-blind safe palette, without its yellow.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -112,3 +113,17 @@ def describe(row: Any, between: str = " ") -> str:
 def bandwidth(sigma: float) -> str:
     """With spaces at which no line breaks."""
     return f"σ = {sigma:g} µm".replace(" ", "\N{NO-BREAK SPACE}")
+
+
+def at_bandwidth(title: str, sigma: float) -> str:
+    """A gradient has none."""
+    return title if np.isnan(sigma) else f"{title}, {bandwidth(sigma)}"
+
+
+def triplet_title(gene: str, index: str, niche: str, sigma: float) -> str:
+    return at_bandwidth(f"{gene} in {index} {'along' if np.isnan(sigma) else 'near'} {niche}", sigma)
+
+
+def scale_of(niche: Niche) -> str:
+    """What slopes on the niche are per unit of."""
+    return {"type": "log(1 + niche density)", "ligand": f"log(1 + {niche.name})", "gradient": niche.name}[niche.kind]

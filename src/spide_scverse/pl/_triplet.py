@@ -2,6 +2,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._data.stored.current import described_niche
 from spide_scverse.get._slopes import by_patient
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._arms import colour_by_arm
@@ -46,6 +47,6 @@ def triplet(
         ax.scatter(x, y, s=9, color=row["colour"], alpha=opacity / 2, linewidths=0)
         ax.plot(ends, row["slope"] * ends, color=row["colour"], linestyle=row["line"], alpha=opacity, gid=row["sample"])
     ax.axhline(0, color="0.85", linewidth=0.8, zorder=0)
-    ax.set(xlabel="log(1 + niche density), centred", ylabel="Adjusted log expression")
-    style.set_title(ax, f"{gene} in {index} near {niche}, {style.bandwidth(found.sigma)}", letters=48)
+    ax.set(xlabel=f"{style.scale_of(described_niche(adata, key, niche))}, centred", ylabel="Adjusted log expression")
+    style.set_title(ax, style.triplet_title(gene, index, niche, found.sigma), letters=48)
     return ax

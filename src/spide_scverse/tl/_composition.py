@@ -7,7 +7,7 @@ import torch
 from spide_scverse._analyses.between_patients import fit_composition
 from spide_scverse._data.checks.arguments import check_choices, checked_resources, checked_settings
 from spide_scverse._data.obs import Data, resolve_table
-from spide_scverse._data.reading import read_cohort
+from spide_scverse._data.reading import read_cohort, with_types_only
 from spide_scverse._data.stored import store
 from spide_scverse._data.stored.schema import encode
 from spide_scverse._docstrings import documented
@@ -83,15 +83,15 @@ def composition(
     resources = checked_resources(device, n_jobs, progress)
 
     reading = read_cohort(adata, key, settings, resources.n_jobs)
-    settings = reading.settings
+    cohort, settings = with_types_only(reading.cohort, settings.niche), reading.settings
     if reading.cell_covariates:
         raise ValueError(
             f"The covariate {reading.cell_covariates[0]!r} varies within sections, and composition compares whole "
             "patients. Leave it out, or pass its mean per patient."
         )
-    plan = plan_new_fit(reading.cohort, settings, resources.n_jobs)
-    plan = with_leakage(reading.cohort, plan, settings, resources.n_jobs)
-    fit = fit_composition(Stream(reading.cohort, plan, settings, resources))
+    plan = plan_new_fit(cohort, settings, resources.n_jobs)
+    plan = with_leakage(cohort, plan, settings, resources.n_jobs)
+    fit = fit_composition(Stream(cohort, plan, settings, resources))
     table = triplet_table(fit, run_tests(fit, Options(min_samples), resources.n_jobs))
     for loss in lost_triplets(fit, min_samples):
         warnings.warn(loss, stacklevel=2)

@@ -27,6 +27,7 @@ def fit(
     interaction_reference: Hashable | None = None,
     covariates: str | Sequence[str] | None = None,
     within: str | None = None,
+    adjust: bool = True,
     index: str | Sequence[str] | None = None,
     niche: str | Sequence[str] | None = None,
     genes: str | Sequence[str] | None = None,
@@ -79,10 +80,13 @@ def fit(
     within
         A column of `obs` with subtypes or tissue domains. Slopes are estimated within them, so a change in their mix
         is not taken for regulation.
+    adjust
+        Whether each gradient and ligand is tested with the cell types' niches held fixed. False gives its total effect,
+        which is what a margin usually wants.
     index
         The cell types to fit; all by default.
     niche
-        The niche types to report; all by default. Every niche is adjusted for either way.
+        The niches to report; all by default. Every cell type's niche is adjusted for either way.
     genes
         The genes to report; by default, all that are detected often enough. What genes share is still learned from the
         panel at large.

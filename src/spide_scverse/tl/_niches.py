@@ -1,15 +1,20 @@
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from spide_scverse._cells.kernel import Edge, kernel_counts
+import numpy as np
+
+from spide_scverse._cells.kernel import Edge, kernel_sums
 from spide_scverse._data import limits
 from spide_scverse._data.checks.arguments import bandwidths, check_choices, check_positive, check_whole
 from spide_scverse._data.coordinates import read_positions
-from spide_scverse._data.obs import Data, check_labels, resolve_table
+from spide_scverse._data.gradients import gradient_niches
+from spide_scverse._data.ligands import Ligands, Sources
+from spide_scverse._data.obs import Data, check_labels, resolve_table, texts
 from spide_scverse._data.stored import store
 from spide_scverse._data.tissue import niche_fingerprint, piece_codes, read_labels, read_tissue, type_niches
 from spide_scverse._docstrings import documented
-from spide_scverse._model import NicheInfo, counted_types
+from spide_scverse._model import NicheInfo, counted_types, names_of
 from spide_scverse._run.threads import default_threads
 
 
@@ -20,19 +25,23 @@ def niches(
     cluster_key: str,
     library_key: str | None,
     sigma: float | Sequence[float] = (10, 30, 50, 70),
+    gradients: str | Sequence[str] | None = None,
+    ligands: Ligands | None = None,
     spatial_key: str = "spatial",
     um_per_unit: float = 1,
     coordinate_system: str | None = None,
     merge: Mapping[str, Sequence[str]] | None = None,
     edge: Edge = "diggle",
+    layer: str | None = None,
+    size_key: str | None = None,
     n_jobs: int | None = None,
     table_key: str | None = None,
     key: str = "spide",
 ) -> None:
-    """Measure how much of each cell type surrounds each cell.
+    """Measure what surrounds each cell: each cell type, and any gradients and ligands.
 
-    A niche is a Gaussian kernel count within the cell's section. Cells with no type or no section are left out, and
-    separate islands of tissue under one name are treated as sections of their own.
+    A type's niche is a Gaussian kernel count within the cell's section. Cells with no type or no section are left out,
+    and separate islands of tissue under one name are treated as sections of their own.
 
     Parameters
     ----------
@@ -43,6 +52,13 @@ def niches(
         that all the cells lie in one section.
     sigma
         The bandwidths: the kernel's standard deviation in µm, not a radius.
+    gradients
+        Numeric columns of `obs` to take as niches, such as a distance from `tl.distance` or a stain. Slopes are per
+        unit of the column. A score that was made from the tested genes will find those genes.
+    ligands
+        Genes whose expression in the surrounding cells of a type is a niche, as in `{"CXCL12": "Fibroblast"}`. Or a
+        list of genes, or a table with the columns `ligand` and `receptor`: each ligand on the panel is then taken from
+        the types that express it. Complexes are joined by `_`.
     spatial_key
         The key of `obsm` with the coordinates.
     um_per_unit
@@ -57,16 +73,19 @@ def niches(
     edge
         Correct for the section's bounding box at each counted cell (`"diggle"`), at the cell whose niche it is
         (`"uniform"`), or not at all (`"none"`).
+    layer, size_key
+        For ligands: the raw counts and each cell's total, as in `tl.fit`.
 
     Returns
     -------
-    None. Writes `obsm["{key}_niche_{sigma}"]` (cells by niche types, before log1p), `obsm["{key}_position"]` and
+    None. Writes `obsm["{key}_niche_{sigma}"]` (cells by niches, before log1p), `obsm["{key}_position"]` and
     `uns[key]["niches"]`, and drops any earlier niches under that key, with all that was made from them.
 
     Examples
     --------
     >>> adata = spide.datasets.toy()
     >>> spide.tl.niches(adata, cluster_key="cell_type", library_key="section")
+    >>> spide.tl.niches(adata, cluster_key="cell_type", library_key="section", ligands={"gene_9": "Fibroblast"})
     """
     adata = resolve_table(data, table_key)
     store.check_writable(adata, key)
@@ -80,16 +99,24 @@ def niches(
     check_labels(cell_type, cluster_key)
     check_labels(section, library_key)
     types = cell_type.categories.tolist()
-    niches = type_niches(types, merge)
+    niches, gradient_names = type_niches(types, merge), texts(gradients) or []
+    limits.GRADIENTS.check(len(gradient_names), "`gradients`")
     positions = read_positions(data, adata, spatial_key, coordinate_system) * um_per_unit
     tissue = read_tissue(adata, positions, section, cell_type.codes, sigmas, n_jobs)
     for note in tissue.notes:
         warnings.warn(str(note), stacklevel=2)
 
-    counted = counted_types(niches, types).argmax(1)[cell_type.codes]
-    values = kernel_counts(
-        tissue.position[:, :2], piece_codes(tissue.position), counted, len(niches), sigmas, edge, n_jobs
-    )
+    xy, piece = tissue.position[:, :2], piece_codes(tissue.position)
+    counted = np.where(piece >= 0, counted_types(niches, types).argmax(1)[cell_type.codes], -1)
+    added, of_gradients = gradient_niches(adata, gradient_names, piece)
+    columns = [kernel_sums(xy, piece, counted[:, None] == np.arange(len(niches)), sigmas, edge, n_jobs)]
+    if ligands is not None:
+        sources = Sources.of(adata, ligands, niches, counted, layer, size_key, n_jobs)
+        columns.append(list(map(sources.by_niche, kernel_sums(xy, piece, sources.amounts, sigmas, edge, n_jobs))))
+        added = sources.niches + added
+    if repeated := [name for name, n in Counter(names_of(niches + added)).items() if n > 1]:
+        raise ValueError(f"Two niches would be named {repeated[0]!r}. Rename the column or the cell type.")
+    values = [np.hstack([*parts, of_gradients]) for parts in zip(*columns, strict=True)]
     source = spatial_key if coordinate_system is None else None
     info = NicheInfo(
         cluster_key=cluster_key,
@@ -100,7 +127,7 @@ def niches(
         edge=edge,
         sigmas=sigmas,
         types=types,
-        niches=niches,
+        niches=niches + added,
         notes=tissue.notes,
         fingerprint=niche_fingerprint(adata, cluster_key, library_key, source, tissue.position),
     )

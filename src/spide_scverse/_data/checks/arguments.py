@@ -59,6 +59,7 @@ def checked_settings(available_sigmas: list[float], given: Mapping[str, Any]) ->
         arguments[name] = text(arguments[name])
     sigmas = [available_sigmas[bandwidth] for bandwidth in find_bandwidths(given["sigma"], available_sigmas)]
     arguments |= {"sigmas": sigmas, "sample_key": given["sample_key"], "leakage": bool(given["leakage"])}
+    arguments["adjust"] = bool(given.get("adjust", True))
     settings = Settings(**arguments)
     _check_method(settings)
     check_whole(1, min_cells=settings.min_cells, max_iter=settings.max_iter, min_detected=settings.min_detected)

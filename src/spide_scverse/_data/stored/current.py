@@ -11,7 +11,7 @@ from spide_scverse._data.stored import store
 from spide_scverse._data.tissue import niche_fingerprint
 from spide_scverse._data.variables import read_variables
 from spide_scverse._messages import require_known
-from spide_scverse._model import FitInfo, NicheInfo, Triplet, names_of
+from spide_scverse._model import FitInfo, Niche, NicheInfo, Triplet, names_of
 
 
 def current_niches(adata: AnnData, key: str) -> tuple[NicheInfo, Array]:
@@ -50,7 +50,13 @@ def one_niche(adata: AnnData, key: str, niche: str, sigma: float | None) -> tupl
     require_known([text(niche)], names_of(info.niches), "niche", "the niche types")
     sigma = info.sigmas[middle(info.sigmas) if sigma is None else one_bandwidth(sigma, info.sigmas)]
     number = names_of(info.niches).index(text(niche))
-    return info, position, sigma, info.niches[number].scaled(niche_values(adata, key, sigma)[:, number])
+    values = info.niches[number].scaled(niche_values(adata, key, sigma)[:, number])
+    return info, position, sigma if info.niches[number].has_bandwidth else np.nan, values
+
+
+def described_niche(adata: AnnData, key: str, niche: str) -> Niche:
+    niches = store.read_niche_info(adata, key).niches
+    return niches[names_of(niches).index(text(niche))]
 
 
 def labels_fingerprint(variables: pd.DataFrame, position: Array) -> str:
@@ -75,7 +81,7 @@ def find_triplet(
     require_known([gene], rows, "gene", f"the genes fitted in {index!r} (see `get.excluded`)")
     number = fit.contrast_names.index(contrast)
     if not fit.niches[fit.niche_names.index(niche)].has_bandwidth:
-        sigma = sigma or fit.sigmas[middle(fit.sigmas.tolist())]
+        sigma = fit.sigmas[middle(fit.sigmas.tolist())]
     elif sigma is None and store.has(adata, key, "test"):
         table = store.read_results(adata, key).tables[fit.contrasts["test"].iloc[number]]["triplet"]
         own = (table[["gene", "index_type", "niche_type", "contrast"]] == [gene, index, niche, contrast]).all(axis=1)

@@ -26,13 +26,14 @@ from spide_scverse._model import (
 
 ESTIMATES = "estimate model_variance variance df correction correction_variance"
 SCHEMA: dict[type, str] = {
-    Niche: "name types transform has_bandwidth",
+    Niche: "name types transform has_bandwidth genes",
     Note: "kind names n_levels",
     Exclusion: "kind reason name index_type n_cells",
     Options: "min_samples weighted combine procedure",
     Settings: """
         sample_key sigmas condition reference interaction interaction_reference covariates within index niche genes
         layer size_key method random df_method stage1 ridge leakage min_cells min_samples min_detected max_iter tol
+        adjust
     """,
     NicheInfo: """
         cluster_key library_key spatial_key coordinate_system um_per_unit edge sigmas types niches notes fingerprint

@@ -35,7 +35,7 @@ class Mixed(Estimator):
             usable = torch.cat([solution.converged for solution in solutions])
             fits, variance = self._learn_components(blocks, fits, usable, designs[0])
         else:
-            variance = context.tensor(np.insert(known[bandwidth], 1, np.zeros(context.cells.nuisance.shape[1])))
+            variance = context.tensor(np.insert(known[bandwidth], 1, np.zeros(context.cells.n_untested)))
             fits = self._refit(blocks, fits, variance, designs[0])
         fit = join(fits, torch.cat)
         of_genes = GeneFit(fit.converged, fit.dispersion, fit.working_dispersion)
@@ -63,7 +63,10 @@ class Mixed(Estimator):
     def _designs(self, bandwidth: int) -> list[UnitDesign]:
         """One model, written once for each test: the intercept and the slopes follow the design; depth does not."""
         context, cells, n_niches = self.context, self.context.cells, self.context.cells.n_niches
-        mean, n_nuisance = cells.nuisance_mean - cells.nuisance_mean.mean(0), cells.nuisance.shape[1]
+        mean, n_nuisance = (
+            np.pad(cells.nuisance_mean - cells.nuisance_mean.mean(0), ((0, 0), (0, cells.n_fixed))),
+            cells.n_untested,
+        )
         common = np.zeros((len(mean), 1 + n_nuisance + n_niches, n_nuisance))
         common[:, 0], common[:, 1 : 1 + n_nuisance] = mean, np.eye(n_nuisance)
         designs = []
@@ -89,7 +92,7 @@ class Mixed(Estimator):
     ) -> tuple[list[UnitFit], Tensor]:
         """Alternate between the pilot's variance components and the fits."""
         cells, random = self.context.cells, self.context.settings.random
-        free = [random != "none", *[False] * cells.nuisance.shape[1], *[random == "slope"] * cells.n_niches]
+        free = [random != "none", *[False] * cells.n_untested, *[random == "slope"] * cells.n_niches]
         is_free, pilot = self.context.tensor(free), self.context.tensor(self.shared.pilot)
         variance = 1e-2 * is_free.double()
         for number in range(MAX_ROUNDS):

@@ -1,5 +1,6 @@
 """The estimator of the moderated and sandwich methods."""
 
+from dataclasses import replace
 from itertools import repeat
 
 import torch
@@ -24,5 +25,6 @@ class Tiled(Estimator):
         shares = [own[genes] for genes in chunks(len(own.overall), self.context.block_size)]
         parts = list(map(unit_evidence, blocks, repeat(tiles), fits, repeat(cells.n_niches), shares))
         evidence = join(parts, torch.cat) if len(parts) > 1 else parts[0]
+        evidence = replace(evidence, information=self.context.coupled(evidence.information))
         converged, dispersion = torch.cat([one.converged for one in solutions]), torch.cat([f.dispersion for f in fits])
         return self._between_patients(bandwidth, evidence, GeneFit(converged, dispersion, torch.ones_like(dispersion)))
