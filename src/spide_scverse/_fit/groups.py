@@ -8,10 +8,11 @@ import numpy as np
 
 from spide_scverse._arrays import chunks, middle
 from spide_scverse._fit.context import Context, Shared
+from spide_scverse._fit.screening import TOLERANCE
 from spide_scverse._model import of_kind
 
 # Ligands share their passes over the cells, unless they are few. Larger groups lose that to the algebra on patients.
-FEW_LIGANDS, LIGANDS_PER_GROUP = 4, 25
+FEW_LIGANDS, LIGANDS_PER_GROUP = 4, 20
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,9 @@ class Group:
         # The block's size was set for the cell types' columns.
         growth = cells.elements_per_gene(n_fixed + len(own)) / cells.elements_per_gene(n_types)
         size = max(round(context.block_size / max(growth, 1)), 1)
-        return cls(niches, replace(context, cells=cells, niches=own, block_size=size), fitted, shown)
+        # Beside the types, ligands have small slopes, and the evidence takes the last step to them.
+        settings = replace(context.settings, tol=TOLERANCE) if n_fixed and len(own) > 1 else context.settings
+        return cls(niches, replace(context, cells=cells, settings=settings, niches=own, block_size=size), fitted, shown)
 
     @classmethod
     def with_niche(cls, context: Context, niche: int) -> Self:
