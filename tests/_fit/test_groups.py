@@ -250,3 +250,8 @@ def test_a_gradient_that_has_changed_is_noticed(analysed):
     adata.obs["margin"] = adata.obs["margin"].clip(-50, 50)
     with pytest.raises(ValueError, match="has changed since the niches"):
         fit(adata)
+
+
+def test_a_gradient_cannot_be_a_covariate_too(analysed):
+    with pytest.raises(ValueError, match="a gradient and a covariate"):
+        fit(analysed.copy(), covariates="margin")

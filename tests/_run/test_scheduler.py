@@ -54,6 +54,11 @@ def test_workers_read_their_own_counts_from_zarr(adata, opened, client, several_
     assert_same_results(analyse(lazy, client=client, block_size=8), expected)
 
 
+def test_gradients_and_ligands_on_workers(adata, client, several_blocks):
+    added = {"gradients": "area", "ligands": dict.fromkeys(adata.var_names[:5], "type_0")}
+    assert_same_results(analyse(adata.copy(), added, client=client, block_size=8), analyse(adata, added), 0.01)
+
+
 def test_a_worker_that_dies_changes_nothing(adata, client, several_blocks, tmp_path):
     marker = tmp_path / "died"
 
@@ -162,6 +167,12 @@ def test_a_block_makes_every_tensor_on_its_own_device(adata, method, either_way)
 def test_cuda_agrees_with_the_cpu(method, either_way):
     adata = simulate(n_genes=300, leakage=0.1)
     assert_same_results(analyse(adata.copy(), device="cuda", **method), analyse(adata, device="cpu", **method), 0.02)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_cuda_agrees_on_gradients_and_ligands(adata, either_way):
+    added = {"gradients": "area", "ligands": dict.fromkeys(adata.var_names[:5], "type_0")}
+    assert_same_results(analyse(adata.copy(), added, device="cuda"), analyse(adata, added, device="cpu"), 0.02)
 
 
 def test_importing_loads_neither_torch_nor_matplotlib():

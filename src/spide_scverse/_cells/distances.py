@@ -4,7 +4,12 @@ import numpy as np
 import shapely
 from scipy.spatial import KDTree
 
-from spide_scverse._arrays import Array
+from spide_scverse._arrays import Array, chunks
+
+# Lines are cut into segments of at most this share of their extent, so that few corners can be the nearest.
+SEGMENTS_ACROSS = 2000
+# Bounds the memory.
+CELLS_PER_CHUNK = 2**14
 
 
 def to_cells(xy: Array, is_inside: Array, cap: float) -> Array:
@@ -29,13 +34,26 @@ def to_shapes(xy: Array, shapes: Array, cap: float) -> Array:
 
 
 def _to_nearest(xy: Array, shapes: Array, cap: float) -> Array:
-    """Lines are cut into their segments, so that a long outline costs each cell the logarithm of its length."""
-    corners, owner = shapely.get_coordinates(shapes, return_index=True)
-    segments = shapely.linestrings(np.stack([corners[:-1], corners[1:]], 1)[owner[:-1] == owner[1:]])
-    tree, distance = (
-        shapely.STRtree(np.append(segments, shapes[shapely.get_dimensions(shapes) == 0])),
-        np.full(len(xy), cap, float),
-    )
-    (cells, _), found = tree.query_nearest(shapely.points(xy), cap, return_distance=True, all_matches=False)
-    distance[cells] = found.clip(max=cap)
+    """Exact, and many times quicker than shapely's search.
+
+    The nearest point of a line is a corner, or at a right angle from the cell and within half a segment of a corner. So
+    only the segments at the nearest few corners need be measured.
+    """
+    distance = np.full(len(xy), cap, float)
+    if len(shapes) == 0:
+        return distance
+    step = np.ptp(shapely.get_coordinates(shapes), 0).max() / SEGMENTS_ACROSS + 1e-9
+    corners, owner = shapely.get_coordinates(shapely.segmentize(shapes, step), return_index=True)
+    onward = np.diff(corners, axis=0) * (np.diff(owner) == 0)[:, None]
+    sides = np.stack([np.pad(onward, ((0, 1), (0, 0))), -np.pad(onward, ((1, 0), (0, 0)))], 1)
+    tree = KDTree(corners, balanced_tree=False)
+    for part in chunks(len(xy), CELLS_PER_CHUNK):
+        cells, n_corners = np.arange(part.start, part.stop), 2
+        while len(cells):
+            reach, found = tree.query(xy[cells], n_corners, distance_upper_bound=np.hypot(cap, step))
+            found %= len(corners)
+            offset, side = (xy[cells, None] - corners[found])[:, :, None], sides[found]
+            along = (np.vecdot(offset, side) / np.vecdot(side, side).clip(1e-300)).clip(0, 1)
+            distance[cells] = np.linalg.norm(offset - along[..., None] * side, axis=-1).min((1, 2), initial=cap)
+            cells, n_corners = cells[reach[:, -1] < np.hypot(distance[cells], step / 2)], 4 * n_corners
     return distance

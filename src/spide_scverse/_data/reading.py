@@ -49,8 +49,11 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int, is_ne
     features = read_features(adata, settings.genes)
     require_known(settings.index or [], info.types, "index", "the cell types")
     require_known(settings.niche or [], names_of(info.niches), "niche", "the niche types")
+    gradients = [info.niches[number].name for number in of_kind(info.niches, "gradient")]
+    if both := [name for name in gradients if name in settings.covariates]:
+        raise ValueError(f"{both[0]!r} is a gradient and a covariate. Leave it out of `gradients` or of `covariates`.")
     n_types = len(of_kind(info.niches, "type"))
-    if n_types < 2 and not len(of_kind(info.niches, "gradient")):
+    if n_types < 2 and not gradients:
         raise ValueError(
             f"There is one niche type only, {info.niches[0].name!r}, and a type's own niche is not tested."
         )
