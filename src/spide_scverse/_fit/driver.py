@@ -49,7 +49,7 @@ def estimate_genes(context: Context, genes: Genes, shared: Shared) -> BlockResul
     results = [_estimate_group(group.context, start, group.part_of(shared)) for group in groups]
 
     def side_by_side(values: Iterable[Array]) -> Array:
-        return np.concatenate([own[..., group.shown, :] for own, group in zip(values, groups, strict=True)], -1)
+        return np.concatenate([own.take(group.shown, -2) for own, group in zip(values, groups, strict=True)], -1)
 
     of_slopes, of_variances = [one.slopes for one in results], [one.shared.variances for one in results]
     names = *(field.name for field in fields(Estimates)), "reference_slope"
