@@ -57,6 +57,7 @@ def assemble(stream: Stream, results: list[list[BlockResult]]) -> Fit:
         centring=plan.centring,
         centre=np.empty(0),
         leakage=plan.leakage,
+        adjust=settings.adjust,
     )
 
 

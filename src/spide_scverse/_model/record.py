@@ -134,6 +134,7 @@ class Fit:
     centring: Array  # the numbers of genes between which centring fades in
     centre: Array  # (index, contrasts, bandwidths, niches): the typical gene's estimate, which has been taken off
     leakage: Leakage
+    adjust: bool = True  # whether ligands and gradients had the cell types' niches held fixed
 
     @property
     def rules(self) -> Method:

@@ -15,6 +15,8 @@ USUAL_SCATTER, MIN_SCATTER, USUAL_GENES = 0.5, 0.15, 10
 # The SD of the slopes, per SD of a niche, of a gene that could all have come from cells out of plane. It was chosen on
 # simulated cohorts with a quarter of their cells removed, and on the markers of real tissue.
 UNSEEN_SLOPE = 0.08
+# The share of it that is left for a ligand once its sender's density is held fixed, chosen on such cohorts too.
+UNSEEN_FOR_LIGANDS = 0.5
 # A correction of this share of the uncorrected estimate is worth a reader's notice.
 SUSPECT_SHARE = 0.5
 
