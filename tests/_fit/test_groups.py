@@ -77,8 +77,10 @@ def test_planted_slopes_are_found_at_their_size_and_the_traps_are_not(raw, added
     assert not calls(adata, LIGAND, "condition") and not calls(adata, "margin", "condition")
 
 
-def test_each_trap_is_sprung_without_its_guard(raw, analysed):
-    assert (ON_DENSITY, "type_1") in calls(analyse(raw.copy(), ADDED, adjust=False), LIGAND)
+def test_the_traps_do_go_with_the_ligand(raw, analysed):
+    both = analyse(raw.copy(), ADDED, adjust=False), analysed
+    total, adjusted = (rows(adata, LIGAND).loc[(ON_DENSITY, "type_1"), "estimate"] for adata in both)
+    assert total > 0.3 > 2 * abs(adjusted)
     for gene in (LEAKS, SHARES_STATE):
         trap = rows(analysed, LIGAND).loc[gene]
         assert (trap["estimate_uncorrected"] > 0.3).all()
@@ -255,3 +257,14 @@ def test_a_gradient_that_has_changed_is_noticed(analysed):
 def test_a_gradient_cannot_be_a_covariate_too(analysed):
     with pytest.raises(ValueError, match="a gradient and a covariate"):
         fit(analysed.copy(), covariates="margin")
+
+
+def test_a_gene_of_the_ligands_programme_is_not_called_where_the_sender_lacks_it(raw, monkeypatch):
+    adata, rng, (x, y) = raw.copy(), np.random.default_rng(1), raw.obsm["spatial"].T
+    mean = 3 * adata.X.mean(1) / adata.X.mean() * np.exp(np.sin(x / 40) * np.cos(y / 50))
+    adata.X[:, 15:18] = rng.poisson(mean[:, None], (adata.n_obs, 3))
+    adata.X[:, 17] *= adata.obs["cell_type"] == "type_1"
+    assert rows(analyse(adata, ADDED), LIGAND).loc[("gene_17", "type_1"), "pvalue"] > 0.05
+    monkeypatch.setattr("spide_scverse._results.shared_state.PROGRAMME_SHARE", (2, 3))
+    spide.tl.test(adata)
+    assert rows(adata, LIGAND).loc[("gene_17", "type_1"), "pvalue"] < 0.005

@@ -8,7 +8,7 @@ from spide_scverse._arrays import Array, middle
 from spide_scverse._model import Fit, Options, Status
 from spide_scverse._results.leak_doubt import UNSEEN_FOR_LIGANDS, unseen_leakage
 from spide_scverse._results.posterior import Posterior
-from spide_scverse._results.shared_state import slopes_in_senders
+from spide_scverse._results.shared_state import shared_slopes
 from spide_scverse._stats.combining import inflation
 
 # Heavier tails than these would only come from a handful of cells, whose patients the sandwich already doubts.
@@ -55,7 +55,7 @@ class BandwidthTest:
             found, unseen = genes.at(row, self.contrast, self.bandwidth, niche), unseen_leakage(fit, self.contrast)
             shared, variance = np.zeros((2, len(row)))
             if fit.niches[fit.kinds[kind].argmax()].kind == "ligand":
-                shared, variance = slopes_in_senders(fit, row, self.contrast, self.bandwidth, niche)
+                shared, variance = shared_slopes(fit, row, self.contrast, self.bandwidth, niche)
                 unseen *= UNSEEN_FOR_LIGANDS if fit.adjust else 1
             self._posteriors[kind] = Posterior.learn(fit, found, about, unseen[row] ** 2 + variance, shared)
         return self._posteriors[kind]
