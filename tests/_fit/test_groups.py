@@ -79,8 +79,8 @@ def test_planted_slopes_are_found_at_their_size_and_the_traps_are_not(raw, added
 
 def test_the_traps_do_go_with_the_ligand(raw, analysed):
     both = analyse(raw.copy(), ADDED, adjust=False), analysed
-    total, adjusted = (rows(adata, LIGAND).loc[(ON_DENSITY, "type_1"), "estimate"] for adata in both)
-    assert total > 0.3 > 2 * abs(adjusted)
+    total, adjusted = (rows(adata, LIGAND).loc[(ON_DENSITY, "type_1")] for adata in both)
+    assert total["estimate"] > 0.3 and abs(adjusted["estimate"]) < 2.5 * adjusted["se"]
     for gene in (LEAKS, SHARES_STATE):
         trap = rows(analysed, LIGAND).loc[gene]
         assert (trap["estimate_uncorrected"] > 0.3).all()
