@@ -3,12 +3,15 @@ import gzip
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from helpers import analyse, simulate
 from scipy import sparse
 
 import spide_scverse as spide
 from spide_scverse._data.nets import read_gene_sets
 from spide_scverse._stats.competitive import compare_sets
+from spide_scverse._stats.packed_errors import MAX_CLUSTERS, pack_errors, unpack_errors
+from spide_scverse.tl import _fit as tl_fit
 
 WEAK = [f"gene_{number}" for number in range(30)]
 SETS = {"T cell activation": ["CD3E", "CD8A", "GZMB"], "NK/γδ": ["GZMB", "NKG7"]}
@@ -72,6 +75,24 @@ def test_gene_order_is_free_and_untested_sets_are_listed(adata, method):
     expected = gene_sets(analyse(adata, method=method), net)
     assert spide.get.excluded(adata, test="gene_sets")["name"].tolist() == ["tiny"]
     pd.testing.assert_frame_equal(gene_sets(adata[:, ::-1].copy(), net), expected, rtol=0.01)
+
+
+def test_a_fit_too_large_to_keep_the_errors_gives_the_same_sets(adata, monkeypatch):
+    net = {"some": adata.var_names[:12], "others": adata.var_names[20:30]}
+    expected = gene_sets(analyse(adata), net)
+    monkeypatch.setattr(tl_fit, "ROOM_FOR_ERRORS", 0)
+    assert analyse(adata).uns["spide"]["fit"]["genes"]["errors"].size == 0
+    pd.testing.assert_frame_equal(gene_sets(adata[:, ::-1].copy(), net), expected, rtol=0.01)
+
+
+@pytest.mark.parametrize("n_patients", [7, 32, 150])
+def test_packed_errors_keep_each_variance(n_patients):
+    errors = np.random.default_rng(0).normal(size=(2000, n_patients)) * np.geomspace(1e-4, 1e3, 2000)[:, None]
+    errors -= errors.mean(1, keepdims=True)
+    kept = unpack_errors(pack_errors(torch.tensor(errors), 1 + min(n_patients, MAX_CLUSTERS)))
+    ratio = (kept**2).sum(1) / (errors**2).sum(1)
+    assert ratio.mean() == pytest.approx(1, abs=0.02)
+    assert ratio.std() < (0.005 if n_patients <= MAX_CLUSTERS else 0.3)
 
 
 def test_comparison_matches_a_loop():

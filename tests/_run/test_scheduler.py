@@ -74,7 +74,9 @@ def test_a_worker_that_dies_changes_nothing(adata, client, several_blocks, tmp_p
     assert_same_results(found, analyse(adata))
 
 
-def test_gene_sets_and_nulls_run_on_a_cluster(clean, client):
+def test_gene_sets_and_nulls_run_on_a_cluster(adata, client, monkeypatch):
+    monkeypatch.setattr("spide_scverse.tl._fit.ROOM_FOR_ERRORS", 0)
+    clean = analyse(adata)
     tables = []
     for where in (client, None):
         adata = clean.copy()

@@ -57,5 +57,6 @@ def _slopes(study: Study, units: Array, expression: Weighted, niches: Array) -> 
         "dispersion": zeros,
         "working_dispersion": zeros + 1,
         "tile_variance": zeros,
+        "errors": np.empty((*estimates.estimate.shape, 0), np.int8),
     }
     return Slopes(**vars(estimates), reference_slope=reference, **no_cell_fit)

@@ -62,7 +62,8 @@ class Block:
     def of(cls, design: CellDesign, counts: Array, leaked: Array | None = None) -> Self:
         """From arrays (cells, genes)."""
         slabs, laid_out = design.slabs, design.slabs.lay_out(counts)
-        totals = slabs.total(laid_out.sum(1, dtype=torch.float32))
+        by_slab = [laid_out[run].sum(1, dtype=torch.float32) for run in slabs.runs(counts.shape[1])]
+        totals = slabs.total(torch.cat(by_slab))
         return cls(design, laid_out, totals, None if leaked is None else slabs.lay_out(leaked))
 
     @property

@@ -83,14 +83,14 @@ def estimate_leakage(cohort: Cohort, transfer: Transfer, counts: Array, usable: 
     profiles, rates = np.tile(profiles, (2, 1)), np.zeros(2 * n_types)
     by_type, by_unit = np.ones(n_types), np.ones(n_units)
     moments = [(one.exposure.T @ one.counts).double().numpy() for one in types]
-    for _ in range(ROUNDS if types else 0):
+    for rounds_left in reversed(range(ROUNDS if types else 0)):
         rates, weights = _source_rates(types, moments, profiles, rates)
         if not rates.any():
             break
         leaked = transfer.received(counts, rates.reshape(2, -1), ones, n_jobs)
         own = [torch.from_numpy(leaked[one.cells]) for one in types]
         by_type, by_unit = _factors(types, own, weights, rates[:, None] * profiles, (n_types, n_units))
-        for number, (one, values) in enumerate(zip(types, own, strict=True)):
+        for number, (one, values) in enumerate(zip(types, own, strict=True) if rounds_left else ()):
             values *= torch.tensor(by_type[one.cell_type] * by_unit[one.unit, None], dtype=torch.float32)
             left = (one.exposure.T @ values.neg_().add_(one.counts)).double().numpy()
             moments[number] = left + one.gram @ (rates[:, None] * profiles)

@@ -99,11 +99,13 @@ class GeneSums:
         return cls(totals, scores, torch.stack(residuals), tiles.variance(weight, residuals[0], totals).nan_to_num(0))
 
 
-def gene_sums(block: Block, at: Coefficients, designs: list[CellDesign], tiles: list[Tiles]) -> list[GeneSums]:
+def gene_sums(
+    block: Block, at: Coefficients, designs: list[CellDesign], tiles: list[Tiles], most_genes: int
+) -> list[GeneSums]:
     """At each bandwidth, from the block and the fit without the niches."""
     width = max(PART_ELEMENTS[block.counts.device.type] // block.design.slabs.item.size, MIN_PART_GENES)
     parts = []
-    for genes in chunks(block.n_genes, width):
+    for genes in chunks(block.n_genes, min(width, most_genes)):
         some = block[genes]
         cells = _cell_terms(some, each_field(at, itemgetter((..., genes))))
         parts.append([GeneSums.of(replace(some, design=d), t, cells) for d, t in zip(designs, tiles, strict=True)])

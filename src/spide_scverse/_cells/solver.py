@@ -110,21 +110,25 @@ def solve(
 
 
 def solve_bandwidths(
-    blocks: list[Block], histogram: Histogram, max_iter: int, tol: float, n_niches: int, hold: bool = False
+    blocks: list[Block],
+    histogram: Histogram,
+    max_iter: int,
+    tol: float,
+    n_niches: int,
+    hold: bool = False,
+    start: Coefficients | None = None,
 ) -> list[Solution]:
-    """Blocks that differ only in their last columns, the niches. They share a start, and the first pass from it."""
+    """Blocks that differ only in their last columns, the niches.
+
+    They share a `start` without those, which is by default one cheap step, and the first pass from it.
+    """
     blocks = [replace(block, leaked=None) for block in blocks]
-    start = _without_niches(blocks[0], histogram, n_niches)
+    start = start or solve(replace(blocks[0], design=blocks[0].design.without(n_niches)), histogram, 1, 0).coefficients
+    start = replace(start, slopes=pad(start.slopes, (0, 0, 0, n_niches)))
     return [
         solve(block, histogram, max_iter, tol, start, n_niches * hold, at_start=sums)
         for block, sums in zip(blocks, accumulate(blocks, start), strict=True)
     ]
-
-
-def _without_niches(block: Block, histogram: Histogram, n_niches: int) -> Coefficients:
-    """A step of the fit without the niches, which is cheap."""
-    fit = solve(replace(block, design=block.design.without(n_niches)), histogram, 1, 0).coefficients
-    return replace(fit, slopes=pad(fit.slopes, (0, 0, 0, n_niches)))
 
 
 def _split(stacked: Tensor, n_strata: int) -> Coefficients:

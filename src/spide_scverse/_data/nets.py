@@ -30,11 +30,12 @@ def read_gene_sets(net: Net, genes: list[str]) -> tuple[list[str], sparse.csr_ar
     limits.GENE_SETS.check(len(sets), "`net`")
     named = [gene for members in sets.values() for gene in members]
     row = np.repeat(np.arange(len(sets)), [len(members) for members in sets.values()])
-    column = pd.Index(genes).get_indexer(pd.Index(named))
+    code, distinct = pd.factorize(np.array(named, object))
+    column = pd.Index(genes).get_indexer(pd.Index(distinct))[code]
     found = column >= 0
     folded = set(map(str.casefold, genes))
     # A few symbols, such as C3, are spelt alike in mice and in humans.
-    if found.sum() <= sum(gene.casefold() in folded for gene in named) / 2:
+    if found.sum() <= np.array([gene.casefold() in folded for gene in distinct], int)[code].sum() / 2:
         raise ValueError(
             f"{'Few' if found.any() else 'No'} genes of the sets are in var_names. The sets spell them "
             f"{listed(dict.fromkeys(named), 4) or 'nothing: they are empty'}; var_names has {listed(genes, 4)}. "

@@ -54,7 +54,7 @@ def texts(labels: Any) -> list[str] | None:
     if labels is None:
         return None
     several = isinstance(labels, Iterable) and not isinstance(labels, str)
-    return list(dict.fromkeys(text(label) for label in (labels if several else [labels])))
+    return list(dict.fromkeys(map(text, labels if several else [labels])))
 
 
 def as_labels(values: pd.Series) -> pd.Categorical:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 
 import numpy as np
 import torch
 
-from spide_scverse._arrays import Array, chunks
+from spide_scverse._arrays import Array, chunks, each_field
 from spide_scverse._cells.block import Block
+from spide_scverse._cells.cell_model import Coefficients
 from spide_scverse._cells.dispersion import Histogram
 from spide_scverse._cells.evidence import OwnShare, working_values
 from spide_scverse._cells.solver import solve, solve_bandwidths
@@ -17,8 +19,10 @@ from spide_scverse._fit.methods.estimator import PatientEvidence
 from spide_scverse._stats.across import to_numpy
 
 
-def patient_evidence(context: Context, genes: Genes, shared: Shared) -> Iterator[PatientEvidence]:
-    """The evidence at each bandwidth in turn, since it is large."""
+def patient_evidence(
+    context: Context, genes: Genes, shared: Shared, start: Coefficients | None = None
+) -> Iterator[PatientEvidence]:
+    """The evidence at each bandwidth in turn, since it is large. `start` is any fit without the niches."""
     cells, settings, estimator = context.cells, context.settings, estimator_for(context, shared)
     intercepts = cells.unit if estimator.fits_each_unit else cells.stratum
     designs = [context.cell_design(bandwidth, intercepts) for bandwidth in range(len(cells.niches))]
@@ -33,7 +37,8 @@ def patient_evidence(context: Context, genes: Genes, shared: Shared) -> Iterator
         blocks.append([replace(block, design=design, measured=measured) for design in designs])
         if not settings.is_linear:
             limits, hold = (settings.max_iter, settings.tol), not estimator.fits_each_unit
-            solutions.append(solve_bandwidths(blocks[-1], Histogram.of(counts), *limits, n_last, hold))
+            known = start and each_field(start, itemgetter((..., part)))
+            solutions.append(solve_bandwidths(blocks[-1], Histogram.of(counts), *limits, n_last, hold, known))
     for bandwidth in range(len(designs)):
         yield estimator.evidence(
             bandwidth, [one[bandwidth] for one in blocks], [one[bandwidth] for one in solutions], own

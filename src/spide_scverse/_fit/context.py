@@ -30,6 +30,7 @@ class Context:
     is_normalised: bool
     niches: list[Niche]
     n_genes: int  # on the panel
+    error_bytes: int  # kept of the patients' parts in each estimate's error
 
     @property
     def is_screened(self) -> bool:

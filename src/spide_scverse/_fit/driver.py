@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
 from functools import partial
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,13 +27,14 @@ from spide_scverse._fit.pseudobulk import Totals
 from spide_scverse._fit.screening import FirstLook, WithoutNiches, first_look, promising
 from spide_scverse._fit.stream import Request, Stream
 from spide_scverse._model import Estimates, Fit, Slopes
-from spide_scverse._stats.across import across_patients, to_numpy
+from spide_scverse._stats.across import Contrasts, across_patients, to_numpy
 from spide_scverse._stats.least_squares import Weighted, mean_slopes
+from spide_scverse._stats.packed_errors import pack_errors
 
 
 def fit_cohort(stream: Stream) -> Fit:
     plan = stream.plan
-    pilots = [_pilot(number, index, stream.contexts[number]) for number, index in enumerate(plan.index)]
+    pilots = [_pilot(number, index, stream.genes_per_task(number)) for number, index in enumerate(plan.index)]
     with stream.progress("fit", dict(enumerate(index.fitted for index in plan.index))) as bar:
         firsts = [first for (first,) in stream.map(pilots, bar)]
         others = []
@@ -48,20 +50,31 @@ def estimate_genes(context: Context, genes: Genes, shared: Shared) -> BlockResul
     groups, start = list(niche_groups(context)), WithoutNiches(context, genes)
     results = [_estimate_group(group.context, start, group.part_of(shared)) for group in groups]
 
-    def side_by_side(values: Iterable[Array]) -> Array:
-        return np.concatenate([own.take(group.shown, -2) for own, group in zip(values, groups, strict=True)], -1)
+    def side_by_side(values: Iterable[Array], axis: int = -1) -> Array:
+        shown = [own.take(group.shown, axis - 1) for own, group in zip(values, groups, strict=True)]
+        return np.concatenate(shown, axis)
 
     of_slopes, of_variances = [one.slopes for one in results], [one.shared.variances for one in results]
     names = *(field.name for field in fields(Estimates)), "reference_slope"
     slopes = replace(of_slopes[0], **{name: side_by_side(map(attrgetter(name), of_slopes)) for name in names})
+    slopes = replace(slopes, errors=side_by_side((one.errors for one in of_slopes), -2))
     variances = side_by_side(np.array(own)[:, min(number, 1) :] for number, own in enumerate(of_variances))
     return replace(results[0], slopes=slopes, shared=Shared(variances))
+
+
+class Tested(NamedTuple):
+    """At one bandwidth. The arrays are (genes, contrasts, tests, ...)."""
+
+    evidence: PatientEvidence | FirstLook
+    estimates: Estimates
+    errors: Array
+    reference_slopes: Array
 
 
 def _estimate_group(context: Context, start: WithoutNiches, shared: Shared) -> BlockResult:
     found = _screened(context, start, shared) if context.is_screened else _exact(context, start.genes, shared)
     n_niches, slopes, intercepts, variances = context.cells.n_niches, [], [], []
-    for evidence, tested, reference in found:
+    for evidence, tested, errors, reference in found:
         slopes.append(
             Slopes(
                 **vars(each_field(tested, lambda values: values[..., -n_niches:].astype(np.float32))),
@@ -70,6 +83,7 @@ def _estimate_group(context: Context, start: WithoutNiches, shared: Shared) -> B
                 dispersion=to_numpy(evidence.fit.dispersion),
                 working_dispersion=to_numpy(evidence.fit.working_dispersion),
                 tile_variance=to_numpy(evidence.tile_variance),
+                errors=errors[:, :, -n_niches:],
             )
         )
         intercepts.append(each_field(tested, lambda values: values[:, 1:, :-n_niches].astype(np.float32)))
@@ -80,35 +94,41 @@ def _estimate_group(context: Context, start: WithoutNiches, shared: Shared) -> B
     return BlockResult(Totals.of(context, start.genes), by_bandwidth, intercepts[middle(intercepts)], learned)
 
 
-def _exact(context: Context, genes: Genes, shared: Shared) -> Iterator[tuple[PatientEvidence, Estimates, Array]]:
-    """At each bandwidth: the evidence, each contrast's estimates, and the slopes in its reference arm."""
+def _exact(context: Context, genes: Genes, shared: Shared) -> Iterator[Tested]:
     estimator = estimator_for(context, shared)
     for evidence in patient_evidence(context, genes, shared):
-        tested = join([estimator.test(evidence, design).estimates() for design in evidence.designs], np.stack, 1)
+        found = (estimator.test(evidence, design) for design in evidence.designs)
         slopes = [_reference_slopes(context, evidence.weighted, arm) for arm in context.reference_arms()]
-        yield evidence, tested, np.stack(slopes, 1)
+        yield Tested(evidence, *_stacked(context, found), np.stack(slopes, 1))
 
 
-def _screened(context: Context, start: WithoutNiches, shared: Shared) -> Iterator[tuple[FirstLook, Estimates, Array]]:
-    """The same from a first look, which the exact algebra replaces wherever it could lead to a call."""
+def _screened(context: Context, start: WithoutNiches, shared: Shared) -> Iterator[Tested]:
+    """From a first look, which the exact algebra replaces wherever it could lead to a call."""
     arms, genes = context.reference_arms(), start.genes
     for bandwidth, look in enumerate(first_look(context, start, shared)):
         found, slopes, unlike = zip(*map(look.classes.test, look.designs, arms, strict=True), strict=True)
-        tested, reference = join([one.estimates() for one in found], np.stack, 1), to_numpy(torch.stack(slopes, 1))
+        (tested, errors), reference = _stacked(context, found), to_numpy(torch.stack(slopes, 1))
         wanted = promising(context, genes, tested, torch.stack(unlike, 1).cpu().numpy())
         if len(chosen := np.flatnonzero(wanted.any((1, 2)))):
             niches = np.flatnonzero(wanted.any((0, 1)))
             narrow, known = context.only(bandwidth, niches), Shared(np.append(0, look.variance.cpu()[niches])[None])
-            (evidence,) = patient_evidence(narrow, genes[chosen], known)
+            (evidence,) = patient_evidence(narrow, genes[chosen], known, start.coefficients_of(chosen))
             converged = look.fit.converged.index_put((context.tensor(chosen),), evidence.fit.converged)
             look = replace(look, fit=look.fit._replace(converged=converged))
             for contrast in np.flatnonzero(wanted.any((0, 2))).tolist():
                 rows = wanted[chosen, contrast].any(1)
                 weighted, at = evidence.weighted[context.tensor(rows)], (chosen[rows, None], contrast, niches)
-                for name, values in vars(across_patients(weighted, evidence.designs[contrast]).estimates()).items():
+                exact = across_patients(weighted, evidence.designs[contrast])
+                for name, values in vars(exact.estimates()).items():
                     getattr(tested, name)[at] = values
+                errors[at] = pack_errors(exact.errors, context.error_bytes)
                 reference[at] = _reference_slopes(narrow, weighted, arms[contrast])
-        yield look, tested, reference
+        yield Tested(look, tested, errors, reference)
+
+
+def _stacked(context: Context, contrasts: Iterable[Contrasts]) -> tuple[Estimates, Array]:
+    parts = [(one.estimates(), pack_errors(one.errors, context.error_bytes)) for one in contrasts]
+    return join([found for found, _ in parts], np.stack, 1), np.stack([errors for _, errors in parts], 1)
 
 
 def _reference_slopes(context: Context, weighted: Weighted, arm: Tensor) -> Array:
@@ -117,8 +137,8 @@ def _reference_slopes(context: Context, weighted: Weighted, arm: Tensor) -> Arra
     return to_numpy(mean_slopes(weighted[:, arm])[:, -context.cells.n_niches :])
 
 
-def _pilot(number: int, index: IndexPlan, context: Context) -> Request[BlockResult]:
+def _pilot(number: int, index: IndexPlan, size: int) -> Request[BlockResult]:
     """The pilot's block is filled up with other genes, since a wider block costs less per gene."""
-    filling = np.setdiff1d(index.reported, index.pilot)[: max(context.block_size - len(index.pilot), 0)]
+    filling = np.setdiff1d(index.reported, index.pilot)[: max(size - len(index.pilot), 0)]
     first = np.union1d(index.pilot, filling)
     return Request(number, first, partial(estimate_genes, shared=Shared(pilot=first.searchsorted(index.pilot))), True)

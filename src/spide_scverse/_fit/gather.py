@@ -17,6 +17,7 @@ from spide_scverse._fit.pseudobulk import Totals, pseudobulk
 from spide_scverse._fit.stream import Stream
 from spide_scverse._model import Cohort, Estimates, Fit, GeneFits, IndexFits, Slopes, Study, names_of
 from spide_scverse._run.threads import torch_threads
+from spide_scverse._stats.packed_errors import pack_errors
 from spide_scverse._stats.regressions import condition_regression
 
 
@@ -53,6 +54,7 @@ def assemble(stream: Stream, results: list[list[BlockResult]]) -> Fit:
         genes=join(gene_fits),
         index=join(index_fits, np.stack),
         celltype=join([one.responses for one in flat]),
+        celltype_errors=np.concatenate([pack_errors(torch.from_numpy(one.errors), stream.error_bytes) for one in flat]),
         overall=overall_responses(list(compress(flat, (index.is_asked for index in plan.index))), len(cohort.genes)),
         centring=plan.centring,
         centre=np.empty(0),

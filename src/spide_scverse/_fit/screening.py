@@ -18,7 +18,7 @@ from spide_scverse._cells.block import Block
 from spide_scverse._cells.cell_model import CellDesign, Coefficients
 from spide_scverse._cells.dispersion import Histogram
 from spide_scverse._cells.evidence import OwnShare, Tiles
-from spide_scverse._cells.screen import GeneClass, class_evidence, gene_sums
+from spide_scverse._cells.screen import class_evidence, gene_sums
 from spide_scverse._cells.solver import solve
 from spide_scverse._fit.context import Context, Genes, Shared
 from spide_scverse._fit.methods.estimator import GeneFit
@@ -65,33 +65,31 @@ class WithoutNiches:
         ]
         return block, join([fit.coefficients for fit in fits], torch.cat, -1), torch.cat([f.converged for f in fits])
 
+    def coefficients_of(self, genes: Array) -> Coefficients:
+        return each_field(self.fitted[1], itemgetter((..., self.context.tensor(genes))))
+
 
 def first_look(context: Context, start: WithoutNiches, shared: Shared) -> Iterator[FirstLook]:
     """At each bandwidth in turn."""
     cells, genes, (block, fit, converged) = context.cells, start.genes, start.fitted
     designs = [context.cell_design(bandwidth, cells.stratum) for bandwidth in range(len(cells.niches))]
     tiles = [Tiles.of(cells.tiles(bandwidth), cells.stratum, design) for bandwidth, design in enumerate(designs)]
-    own, variances = OwnShare.of(genes.totals, genes.leaked_totals, context.device), []
-    classes: list[list[GeneClass]] = [[] for _ in designs]
-    for some in chunks(block.n_genes, context.block_size):
-        sums = gene_sums(block[some], each_field(fit, itemgetter((..., some))), designs, tiles)
-        variances.append(torch.stack([one.tile_variance for one in sums]))
-        for bandwidth, design in enumerate(designs):
-            classes[bandwidth] += [
-                replace(one, genes=one.genes + some.start, information=context.coupled(one.information))
-                for one in class_evidence(design, tiles[bandwidth], sums[bandwidth], cells.n_niches, own[some])
-            ]
+    own = OwnShare.of(genes.totals, genes.leaked_totals, context.device)
+    by_bandwidth = gene_sums(block, fit, designs, tiles, context.block_size)
     of_genes = GeneFit(converged, fit.dispersion, torch.ones_like(fit.dispersion))
-    for bandwidth, tile_variance in enumerate(torch.cat(variances, 1)):
+    for bandwidth, design in enumerate(designs):
+        sums = by_bandwidth.pop(0)
+        classes = class_evidence(design, tiles[bandwidth], sums, cells.n_niches, own)
+        classes = [replace(one, information=context.coupled(one.information)) for one in classes]
         unit_designs = context.unit_designs(bandwidth)
         if shared.variances is None:
             # By brightness, so that every so-manyth gene spans the range, whatever the panel's order.
             pilot = np.asarray(shared.pilot)
             in_order = context.tensor(pilot[np.square(genes.totals[:, pilot]).sum(0).argsort()])
-            variance = variance_by_class(classes[bandwidth], unit_designs[0], in_order[of_genes.converged[in_order]])
+            variance = variance_by_class(classes, unit_designs[0], in_order[of_genes.converged[in_order]])
         else:
             variance = context.tensor(shared.variances[bandwidth, 1:])
-        yield FirstLook(Classes.weighed(classes[bandwidth], variance), tile_variance, of_genes, unit_designs, variance)
+        yield FirstLook(Classes.weighed(classes, variance), sums.tile_variance, of_genes, unit_designs, variance)
 
 
 def promising(context: Context, genes: Genes, found: Estimates, is_unlike: Array) -> Array:
@@ -101,6 +99,8 @@ def promising(context: Context, genes: Genes, found: Estimates, is_unlike: Array
     """
     with np.errstate(all="ignore"):
         squared = found.estimate**2 / (found.model_variance + found.variance) * 2
+        # Half of that variance is the sandwich, whose noise gives it the tails of a t with four times the df.
+        squared = 4 * found.df * np.log1p(squared / (4 * found.df))
         if not context.settings.rules.is_moderated:
             squared = np.fmax(squared, found.df * np.log1p(found.estimate**2 / found.variance / found.df))
     if context.are_joint or context.cells.n_niches == 1:

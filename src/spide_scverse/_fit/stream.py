@@ -15,12 +15,14 @@ from spide_scverse._cells.index_cells import IndexCells
 from spide_scverse._cells.survey import sums_of_runs
 from spide_scverse._fit.context import Context, Genes
 from spide_scverse._fit.leakage import CountSource, Piece
-from spide_scverse._fit.plan import Plan
+from spide_scverse._fit.plan import PILOT_GENES, Plan
 from spide_scverse._messages import listed
 from spide_scverse._model import Cohort, Resources, Settings, of_kind
 from spide_scverse._run.device import block_size, shrinking_blocks
-from spide_scverse._run.scheduler import Task, progress_bar, run_tasks
+from spide_scverse._run.scheduler import BYTES_PER_READ, Task, progress_bar, run_tasks
+from spide_scverse._stats.packed_errors import MAX_CLUSTERS
 
+SCREENED_BLOCKS = 4
 CHANGED = "The counts or genes have changed since the fit: {} may have been renamed. Restore them, or refit."
 # Zarr reads a store that is not there as zeros.
 UNSEEN = (
@@ -43,6 +45,24 @@ class Stream:
     plan: Plan
     settings: Settings
     resources: Resources
+    room_for_errors: float = 0  # in bytes, for the patients' parts in the errors of all the estimates
+
+    @cached_property
+    def source(self) -> CountSource:
+        return CountSource.of(self.cohort, self.plan, self.resources.n_jobs)
+
+    @cached_property
+    def error_bytes(self) -> int:
+        """For each estimate, or 0 where there is no room."""
+        study, n_rows = self.cohort.study, sum(len(index.fitted) for index in self.plan.index)
+        n_estimates = n_rows * (1 + len(study.contrasts)) * len(self.settings.sigmas) * len(self.cohort.niches)
+        n_bytes = 1 + min(int(study.patient.max()) + 1, MAX_CLUSTERS)
+        return n_bytes * (n_estimates * n_bytes <= self.room_for_errors)
+
+    def genes_per_task(self, index: int) -> int:
+        """Several blocks share the exact algebra for their few promising genes, as far as one read holds them."""
+        context, in_a_read = self.contexts[index], max(BYTES_PER_READ // self.source.bytes_per_gene, PILOT_GENES)
+        return min(context.block_size * (SCREENED_BLOCKS if context.is_screened else 1), in_a_read)
 
     @cached_property
     def contexts(self) -> list[Context]:
@@ -55,16 +75,15 @@ class Stream:
 
     def map[Result](self, requests: Sequence[Request[Result]], bar: tqdm | None = None) -> list[list[Result]]:
         """For each request, the results of its blocks."""
-        tasks, source = list(map(self._tasks, requests)), CountSource.of(self.cohort, self.plan, self.resources.n_jobs)
-        results = iter(
-            run_tasks(source, list(chain(*tasks)), self.resources, tqdm(disable=True) if bar is None else bar)
-        )
+        tasks, bar = list(map(self._tasks, requests)), tqdm(disable=True) if bar is None else bar
+        results = iter(run_tasks(self.source, list(chain(*tasks)), self.resources, bar))
         return [list(islice(results, len(own))) for own in tasks]
 
     def _tasks[Result](self, request: Request[Result]) -> list[Task[Result]]:
         index, context, tasks = self.plan.index[request.index], self.contexts[request.index], []
         complaint = CHANGED if self.resources.client is None else UNSEEN
-        for part in chunks(len(request.genes), len(request.genes) if request.in_one_block else context.block_size):
+        size = len(request.genes) if request.in_one_block else self.genes_per_task(request.index)
+        for part in chunks(len(request.genes), size):
             genes = request.genes[part]
             measured = self.plan.measured[:, genes][index.cells.units]
             expected = pd.Series(index.totals[genes], [self.cohort.genes[gene] for gene in genes])
@@ -80,7 +99,17 @@ class Stream:
             elements_per_gene, torch.device("cpu") if resources.client else device
         )
         cohort, n_genes = self.cohort, int(self.cohort.is_gene.sum())
-        return Context(cells, cohort.study, self.settings, device, size, cohort.is_normalised, cohort.niches, n_genes)
+        return Context(
+            cells,
+            cohort.study,
+            self.settings,
+            device,
+            size,
+            cohort.is_normalised,
+            cohort.niches,
+            n_genes,
+            self.error_bytes,
+        )
 
 
 def _work[Result](

@@ -78,6 +78,7 @@ class Slopes(Estimates):
     dispersion: Array  # (rows, bandwidths)
     working_dispersion: Array  # (rows, bandwidths)
     tile_variance: Array  # (rows, bandwidths)
+    errors: Array  # (rows, contrasts, bandwidths, niches, bytes): the patients' parts, packed; no bytes in a large fit
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,7 @@ class Fit:
     genes: GeneFits
     index: IndexFits
     celltype: Estimates  # (rows, contrasts - 1): the flat responses
+    celltype_errors: Array  # (rows, contrasts - 1, bytes)
     overall: Estimates  # (genes, contrasts - 1)
     centring: Array  # the numbers of genes between which centring fades in
     centre: Array  # (index, contrasts, bandwidths, niches): the typical gene's estimate, which has been taken off

@@ -10,6 +10,7 @@ from spide_scverse._stats.fdr import benjamini_hochberg
 MAX_COMBINED_P = 0.99
 MIN_PVALUE = 1e-300
 MAX_CORRELATED_STATISTIC = 4
+INVERSE_DF = np.linspace(1e-9, 2, 1001)
 MEDIAN_CHI_SQUARED = float(special.chdtri(1, 0.5))
 
 
@@ -19,7 +20,12 @@ def student_pvalue(estimate: Array, variance: Array, df: Array) -> Array:
 
 def student_errors(variance: Array, df: Array, alpha: Array | float) -> tuple[Array, Array]:
     """Standard errors, and the half-widths of intervals at level 1 - alpha."""
-    return np.sqrt(variance), -special.stdtrit(df, alpha / 2) * np.sqrt(variance)
+    quantile, alpha = np.empty(len(df)), np.broadcast_to(alpha, df.shape)
+    for level in np.unique(alpha):
+        # Its logarithm is all but linear in 1 / df, and interpolating is ten times as quick.
+        rows, logs = alpha == level, np.log(-special.stdtrit(1 / INVERSE_DF, level / 2))
+        quantile[rows] = np.exp(np.interp(1 / df[rows], INVERSE_DF, logs))
+    return np.sqrt(variance), quantile * np.sqrt(variance)
 
 
 def cauchy(pvalues: Array) -> Array:

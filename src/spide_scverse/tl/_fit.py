@@ -15,6 +15,9 @@ from spide_scverse._fit.plan import plan_new_fit
 from spide_scverse._fit.stream import Stream
 from spide_scverse._model import DfMethod, FitInfo, MethodName, Random, Stage1
 
+# In bytes. A larger fit does without the patients' errors, and `tl.gene_sets` then reads the counts again.
+ROOM_FOR_ERRORS = 2**28
+
 
 @documented(after="tl.niches")
 def fit(
@@ -143,7 +146,7 @@ def fit(
     reading = read_cohort(adata, key, settings, resources.n_jobs)
     plan = plan_new_fit(reading.cohort, reading.settings, resources.n_jobs)
     plan = with_leakage(reading.cohort, plan, reading.settings, resources.n_jobs)
-    result = fit_cohort(Stream(reading.cohort, plan, reading.settings, resources))
+    result = fit_cohort(Stream(reading.cohort, plan, reading.settings, resources, ROOM_FOR_ERRORS))
 
     checksum = counts_fingerprint(plan.library, reading.cohort.size, plan.depth, reading.position)
     exclusions = reading.exclusions + plan.exclusions

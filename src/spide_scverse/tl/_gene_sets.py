@@ -3,16 +3,17 @@ from typing import Any
 
 import torch
 
-from spide_scverse._analyses.set_tests import SET_TESTS, GeneSets, gene_set_table
+from spide_scverse._analyses.set_tests import SET_TESTS, GeneSets, gene_set_table, with_errors
 from spide_scverse._data.checks.arguments import check_whole, checked_resources, choose_test
 from spide_scverse._data.nets import Net, read_gene_sets
 from spide_scverse._data.obs import Data, resolve_table, texts
 from spide_scverse._data.reading import read_fitted
 from spide_scverse._data.stored import store
+from spide_scverse._data.stored.current import current_fit
 from spide_scverse._docstrings import documented
 
 
-@documented(after="tl.test", reads_counts=True)
+@documented(after="tl.test")
 def gene_sets(
     data: Data,
     *,
@@ -45,7 +46,8 @@ def gene_sets(
 
     Returns
     -------
-    None. Reads the counts again. Writes `uns[key]["gene_sets"]`, which `get.results(test="gene_sets")` reads.
+    None. Writes `uns[key]["gene_sets"]`, which `get.results(test="gene_sets")` reads. Only a fit of many millions of
+    estimates makes it read the counts again, with `layer`, `device`, `n_jobs`, `client` and `progress`.
 
     Examples
     --------
@@ -62,6 +64,9 @@ def gene_sets(
     sets = GeneSets(*read_gene_sets(net, fit.gene_names), min_genes)
     resources = checked_resources(device, n_jobs, progress, client)
 
-    fitted = read_fitted(adata, key, layer, resources.n_jobs)
-    table, untested = gene_set_table(fitted, results.options, sets, tests, resources)
+    current_fit(adata, key)
+    store.check_not_outdated(adata, key)
+    if fit.genes.errors.size == 0:
+        fit = with_errors(read_fitted(adata, key, layer, resources.n_jobs), resources)
+    table, untested = gene_set_table(fit, results.options, sets, tests)
     store.write_answer(adata, key, "gene_sets", table, untested, {"test": tests, "min_genes": min_genes})

@@ -147,7 +147,7 @@ def test_genes_renamed_after_the_fit_are_named(clean, names):
     adata = clean.copy()
     adata.var_names = [names.get(name, name) for name in adata.var_names]
     with pytest.raises(ValueError, match=r"'gene_3'.* renamed"):
-        spide.tl.gene_sets(adata, net=NET)
+        spide.tl.calibrate(adata, n=1)
     with pytest.raises(ValueError, match=r"'gene_3'.* renamed"):
         spide.get.slopes(adata, **TRIPLET | {"gene": "gene_3"})
     pd.testing.assert_frame_equal(spide.get.slopes(adata, **TRIPLET), spide.get.slopes(clean, **TRIPLET))

@@ -72,4 +72,11 @@ def _references(fit: Entry, has_groups: bool) -> dict[str, str]:
     return {"reference": max(levels, key=len), "interaction_reference": group}
 
 
-MIGRATIONS = [_to_format_2]
+def _to_format_3(step: str, entry: Entry) -> Entry:
+    if step != "fit":
+        return entry
+    of_slopes, flat = (np.empty((*entry[name]["estimate"].shape, 0), np.int8) for name in ("genes", "celltype"))
+    return entry | {"genes": entry["genes"] | {"errors": of_slopes}, "celltype_errors": flat}
+
+
+MIGRATIONS = [_to_format_2, _to_format_3]

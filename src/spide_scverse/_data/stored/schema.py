@@ -40,7 +40,7 @@ SCHEMA: dict[type, str] = {
     """,
     FitInfo: "settings exclusions notes labels_fingerprint counts_fingerprint is_outdated",
     GeneFits: f"""
-        {ESTIMATES} reference_slope converged dispersion working_dispersion tile_variance
+        {ESTIMATES} reference_slope converged dispersion working_dispersion tile_variance errors
         index gene reported background mean_count total detected leaked_share
     """,
     IndexFits: """
@@ -51,7 +51,7 @@ SCHEMA: dict[type, str] = {
     Leakage: "by_source by_type by_unit from_each is_fitted",
     Fit: """
         method gene_names is_gene type_names sigmas niche_reported units contrasts arms type_cells gene_totals
-        type_totals measured genes index celltype overall centring centre leakage adjust
+        type_totals measured genes index celltype celltype_errors overall centring centre leakage adjust
     """,
     Results: "options tables inflation flat pvalues",
     Calibration: "table empirical_fdp arguments",
