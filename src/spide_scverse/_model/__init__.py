@@ -19,7 +19,9 @@ from spide_scverse._model.record import (
 )
 from spide_scverse._model.settings import (
     Combine,
+    Compared,
     DfMethod,
+    Measure,
     MethodName,
     Options,
     Procedure,

@@ -12,6 +12,8 @@ Stage1 = Literal["ols", "nb"]
 Combine = Literal["cauchy", "brown"]
 RegionMethod = Literal["score", "wald", "glmm"]
 Procedure = Literal["bh", "hierarchical"]
+Measure = Literal["counts", "intensity"]
+Compared = Literal["reference", "all"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Settings:
     sigmas: list[float]
     condition: str | None = None
     reference: str | None = None
+    contrasts: Compared = "reference"
+    event: str | None = None
     interaction: str | None = None
     interaction_reference: str | None = None
     covariates: list[str] = field(default_factory=list)
@@ -32,6 +36,7 @@ class Settings:
     genes: list[str] | None = None
     layer: str | None = None
     size_key: str | None = None
+    measure: Measure = "counts"
     method: MethodName = "moderated"
     random: Random = "intercept"
     df_method: DfMethod = "satterthwaite"

@@ -20,7 +20,7 @@ from spide_scverse._model.settings import Options, Settings
 class NicheInfo:
     """How the niches in `obsm` were made, and what their columns are."""
 
-    cluster_key: str
+    cluster_key: str | None  # None for spots
     library_key: str | None
     spatial_key: str | None  # None for the centroids of a SpatialData's elements
     coordinate_system: str | None
@@ -31,6 +31,7 @@ class NicheInfo:
     niches: list[Niche]
     notes: list[Note]
     fingerprint: str
+    proportions_key: str | None = None
 
 
 @dataclass(frozen=True)

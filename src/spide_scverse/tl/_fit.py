@@ -13,7 +13,7 @@ from spide_scverse._fit.driver import fit_cohort
 from spide_scverse._fit.leakage import with_leakage
 from spide_scverse._fit.plan import plan_new_fit
 from spide_scverse._fit.stream import Stream
-from spide_scverse._model import DfMethod, FitInfo, MethodName, Random, Stage1
+from spide_scverse._model import Compared, DfMethod, FitInfo, Measure, MethodName, Random, Stage1
 
 # In bytes. A larger fit does without the patients' errors, and `tl.gene_sets` then reads the counts again.
 ROOM_FOR_ERRORS = 2**28
@@ -26,6 +26,8 @@ def fit(
     sample_key: str,
     condition: str | None = None,
     reference: Hashable | None = None,
+    contrasts: Compared = "reference",
+    event: str | None = None,
     interaction: str | None = None,
     interaction_reference: Hashable | None = None,
     covariates: str | Sequence[str] | None = None,
@@ -37,6 +39,7 @@ def fit(
     sigma: float | Sequence[float] | None = None,
     layer: str | None = None,
     size_key: str | None = None,
+    measure: Measure = "counts",
     method: MethodName = "moderated",
     random: Random = "intercept",
     df_method: DfMethod = "satterthwaite",
@@ -72,6 +75,11 @@ def fit(
     reference
         The level that the others are compared with. Of two levels, the default is the first category or, for plain
         text, the first in natural order (Day2 before Day10).
+    contrasts
+        `"all"` compares every pair of conditions, and not only each with the reference.
+    event
+        For survival: the column of `obs` that says whether the event was seen. `condition` is then the time to the
+        event or to censoring.
     interaction
         A column of `obs` with groups of patients. The condition test then asks whether the condition's effect on the
         slope differs between the groups.
@@ -100,6 +108,8 @@ def fit(
     size_key
         The column of `obs` with each cell's total count over the whole panel, for an object that holds few of its
         genes. Without it, the object needs 16 genes.
+    measure
+        `"intensity"` takes non-negative values on a linear scale, such as proteins' intensities, in place of counts.
     method
         `"moderated"` tests against a sandwich variance that borrows strength across triplets, and `"sandwich"` against
         each triplet's own. `"two_stage"` fits each patient alone, then compares them niche by niche.

@@ -33,10 +33,11 @@ SCHEMA: dict[type, str] = {
     Settings: """
         sample_key sigmas condition reference interaction interaction_reference covariates within index niche genes
         layer size_key method random df_method stage1 ridge leakage min_cells min_samples min_detected max_iter tol
-        adjust
+        adjust contrasts event measure
     """,
     NicheInfo: """
         cluster_key library_key spatial_key coordinate_system um_per_unit edge sigmas types niches notes fingerprint
+        proportions_key
     """,
     FitInfo: "settings exclusions notes labels_fingerprint counts_fingerprint is_outdated",
     GeneFits: f"""

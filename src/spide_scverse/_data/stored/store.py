@@ -26,10 +26,12 @@ NEEDS = {
     "test": "fit",
     "calibrate": "test",
     "gene_sets": "test",
+    "sensitivity": "test",
     "composition": "niches",
+    "proximity": "niches",
     "regions": None,
 }
-ANSWERS = ("composition", "gene_sets", "regions")
+ANSWERS = ("composition", "proximity", "gene_sets", "regions")
 
 
 def niche_key(key: str, sigma: float) -> str:
