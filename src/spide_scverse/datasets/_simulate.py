@@ -10,6 +10,8 @@ from spide_scverse._arrays import Array, group_codes, group_means, members
 from spide_scverse._cells.kernel import section_niches
 from spide_scverse._data.checks.arguments import check_positive, check_share, check_whole
 from spide_scverse._messages import require_known
+from spide_scverse._model.settings import Measure
+from spide_scverse.datasets._platforms import deconvolve, draw_spots, intensities, shown_in_spots
 from spide_scverse.datasets._spots import draw_regions
 from spide_scverse.datasets._tissue import DesignName, draw_cells, draw_sections, lay_out, leak, smooth_fields
 
@@ -22,13 +24,15 @@ def simulate(
     n_genes: int = 200,
     n_sections: int = 1,
     design: DesignName = "two_groups",
-    sigma: float = 30,
+    spots: bool = False,
+    measure: Measure = "counts",
+    sigma: float | None = None,
     n_pooled: int = 20,
     n_condition: int = 20,
     triplets: pd.DataFrame | None = None,
     effect: float | Sequence[float] = 0.3,
     one_sided: float = 0.5,
-    mean_count: float = 0.6,
+    mean_count: float | None = None,
     patient_shift: float = 0,
     flat_response: float = 0,
     composition: float = 0,
@@ -42,6 +46,7 @@ def simulate(
     markers: float = 2,
     covariate_effect: float = 0,
     subtype_effect: float = 0,
+    reference_error: float = 0.3,
     n_regions: int = 2,
     field_range: float = 200,
     rng: int | np.random.Generator | None = None,
@@ -59,8 +64,15 @@ def simulate(
         no cohort but `n_sections` grids of spots, 100 µm apart, from the spatial mixed model of `tl.regions`. It uses
         `n_cells`, `n_genes`, `n_condition` (the genes that differ in each region), `effect`, `mean_count`,
         `spatial_field` (the field's SD), `n_regions` and `field_range`.
+    spots
+        Draw Visium-like spots, 100 µm apart, that each mix about 10 cells. `n_cells` then counts spots, and the shares
+        that leak land in the spots around. A gene that responds in a type has about a quarter of its counts there, or
+        more.
+    measure
+        `"intensity"` gives protein-like values: fractions over a background, with a unit for each channel in
+        `var["gain"]`. Try it with `n_genes=40`.
     sigma
-        The bandwidth at which genes respond, in µm.
+        The bandwidth at which genes respond, in µm: by default 30, or 150 for spots.
     n_pooled, n_condition
         Triplets with the same slope in all patients, and with a slope that depends on each contrast.
     triplets
@@ -72,7 +84,7 @@ def simulate(
         The share of the condition's effects that leave the reference without a slope, and so are pooled effects too.
         The others are centred on the cohort's mean.
     mean_count
-        The typical gene's mean count per cell.
+        The typical gene's mean count per cell: by default 0.6, or 10 ions or photons for intensities.
     patient_shift
         The SD of each patient's log expression, per gene and type. Try 0.3.
     flat_response
@@ -100,6 +112,8 @@ def simulate(
     subtype_effect
         The SD of the difference between the two levels of `subtype`, whose mix follows the first type's niche, in a
         tenth of genes. Try 1.
+    reference_error
+        For spots: the SD of the error in the log profiles from which their weights are deconvolved.
     n_regions, field_range
         For `"regions"`: their number, and the field's κ in µm.
     rng
@@ -110,12 +124,21 @@ def simulate(
     Sparse counts; `obs` with `cell_type`, `patient`, `section`, `condition`, `age`, `slide`, `area` and `subtype`;
     `obsm["spatial"]` in µm; and `uns["truth"]`, with a row per effect that is not zero: `gene`, `index_type`,
     `niche_type`, `test`, `contrast`, `estimate` and `estimate_per_sd`, as in `get.results`. For `"regions"`, `obs`
-    has `section` and `region`, and the truth `gene`, `region`, `contrast` and `estimate`.
+    has `section` and `region`, and the truth `gene`, `region`, `contrast` and `estimate`. Spots have no
+    `cell_type`, `area` or `subtype`, but deconvolved weights in `obsm["proportions"]`, and their cells' real shares in
+    `obsm["true_proportions"]`.
 
     Examples
     --------
     >>> cohort = spide.datasets.simulate(n_samples=6, n_cells=500, slope_variation=0.05, leakage=0.1, rng=0)
+    >>> visium = spide.datasets.simulate(spots=True, n_samples=6, n_cells=400, rng=0)
+    >>> proteins = spide.datasets.simulate(measure="intensity", n_samples=6, n_cells=500, n_genes=40, rng=0)
     """
+    require_known([measure], get_args(Measure), "measure", "the measures")
+    if spots + (measure == "intensity") + (design == "regions") > 1:
+        raise ValueError("Choose one of spots=True, measure='intensity' and design='regions'.")
+    sigma = (150 if spots else 30) if sigma is None else sigma
+    mean_count = (0.6 if measure == "counts" else 10) if mean_count is None else mean_count
     check_whole(2, n_samples=n_samples, n_types=n_types, n_regions=n_regions)
     check_whole(1, n_cells=n_cells, n_genes=n_genes, n_sections=n_sections)
     check_positive(sigma=sigma, mean_count=mean_count, field_range=field_range)
@@ -135,10 +158,15 @@ def simulate(
 
     abundance = -1.2 * np.linspace(0, 1, n_types) + rng.normal(0, 0.4, (n_samples, n_types))[patient]
     abundance += dose @ rng.normal(0, composition, (len(contrasts), n_types))
-    tissue = [draw_cells(rng, n_cells, logs) for logs in abundance]
+    # The cells of one type in one spot are drawn as one cell, and added up at the end.
+    grids = [draw_spots(rng, n_cells, logs) for logs in abundance] if spots else []
+    tissue = [grid.parts for grid in grids] or [draw_cells(rng, n_cells, logs) for logs in abundance]
     section = np.repeat(np.arange(len(sections)), [len(xy) for xy, _ in tissue])
     cell_type = np.concatenate([types for _, types in tissue])
-    niche = np.log1p(np.vstack([section_niches(xy, np.eye(n_types)[types], sigma, "diggle") for xy, types in tissue]))
+    densities = [section_niches(grid.xy, grid.proportions, sigma, "diggle")[grid.spot] for grid in grids] or [
+        section_niches(xy, np.eye(n_types)[types], sigma, "diggle") for xy, types in tissue
+    ]
+    niche = np.log1p(np.vstack(densities))
     stratum = section * n_types + cell_type
     level = group_means(stratum, niche)[stratum]
     sd = np.sqrt(
@@ -163,6 +191,8 @@ def simulate(
     planted[0] += np.tensordot(mean_dose, planted[1:], 1) * (rng.random(per_triplet) < one_sided)
     base = np.log(mean_count) + rng.normal(0, 1, n_genes) + rng.normal(0, 0.5, per_gene)
     base += markers * (rng.integers(6 * n_types, size=n_genes) == np.arange(n_types)[:, None])
+    if spots:
+        base = shown_in_spots(base, abundance.mean(0), planted.any((0, 2)))
     dispersion = rng.lognormal(-1, 0.5, n_genes)
     flat, confound = some(0.1, flat_response, len(contrasts), *per_gene), some(0.05, composition, *per_triplet)
     by_area, by_subtype = some(0.1, covariate_effect, *per_gene), some(0.1, subtype_effect, *per_gene)
@@ -175,6 +205,7 @@ def simulate(
     shares = np.array([[leakage], [far_leakage]]) * np.ones(n_types)
     if leakage_variation:
         shares *= rng.lognormal(0, leakage_variation, shares.shape)
+    gains = rng.lognormal(-2, 2, n_genes) if measure == "intensity" else None
     blocks, rows_of = [], members(section)
     for number, (xy, types) in enumerate(tissue):
         if number == 0 or patient[number] != patient[number - 1]:
@@ -193,25 +224,42 @@ def simulate(
             log_mean += sum(
                 size * smooth_fields(rng, xy, n_genes, scale) for size, scale in zip(field_sd, (90, 260), strict=True)
             )
-        mean = np.exp(log_mean.clip(max=9)) * rng.gamma(1 / dispersion, dispersion, log_mean.shape)
-        if shares.any():
-            mean = leak(xy, mean, shares[:, types] * (treated_leakage if dose[number, 0] > 0 else 1))
-        blocks.append(sparse.csr_matrix(rng.poisson(mean).astype(np.int32)))
+        mean, leaking = np.exp(log_mean.clip(max=9)), shares * (treated_leakage if dose[number, 0] > 0 else 1)
+        if spots:
+            mean = grids[number].add_up(rng, mean, dispersion, leaking.sum(0)) * rng.lognormal(
+                0, 0.3, (len(grids[number].xy), 1)
+            )
+        else:
+            mean *= rng.gamma(1 / dispersion, dispersion, mean.shape)
+            mean = leak(xy, mean, leaking[:, types]) if shares.any() else mean
+        blocks.append(
+            sparse.csr_matrix(rng.poisson(mean).astype(np.int32) if gains is None else intensities(rng, mean, gains))
+        )
 
-    obs = sections.iloc[section].assign(
-        cell_type=pd.Categorical.from_codes(cell_type, pd.Index(names)).remove_unused_categories(),
-        area=100 + 15 * area,
-        subtype=np.where(subtype, "b", "a"),
-    )
+    places = [grid.xy for grid in grids] or [xy for xy, _ in tissue]
+    obs = sections.loc[sections.index.repeat([len(xy) for xy in places])]
+    if not spots:
+        obs = obs.assign(
+            cell_type=pd.Categorical.from_codes(cell_type, pd.Index(names)).remove_unused_categories(),
+            area=100 + 15 * area,
+            subtype=np.where(subtype, "b", "a"),
+        )
     labels = obs.columns.difference(obs.select_dtypes(["number", "category"]).columns)
     obs = obs.assign(**{name: pd.Categorical(obs[name], obs[name].unique()) for name in labels})
     adata = AnnData(
         sparse.vstack(blocks, format="csr"),
-        obs=obs.set_axis([f"cell_{number}" for number in range(len(obs))]),
-        var=pd.DataFrame(index=genes),
-        obsm={"spatial": lay_out([xy for xy, _ in tissue])},
+        obs=obs.set_axis([f"{'spot' if spots else 'cell'}_{number}" for number in range(len(obs))]),
+        var=pd.DataFrame({} if gains is None else {"gain": gains}, genes),
+        obsm={"spatial": lay_out(places)},
         uns={"truth": _truth(planted, sd, list(contrasts), names, genes)},
     )
+    if spots:
+        reference = np.exp(base + rng.normal(0, reference_error, per_gene))
+        weights = {
+            "proportions": [deconvolve(counts, reference) for counts in blocks],
+            "true_proportions": [grid.proportions for grid in grids],
+        }
+        adata.obsm.update({key: pd.DataFrame(np.vstack(rows), adata.obs_names, names) for key, rows in weights.items()})
     return adata[rng.random(adata.n_obs) >= unseen].copy() if unseen else adata
 
 

@@ -11,8 +11,14 @@ from spide_scverse._data import limits
 from spide_scverse._data.counts import CountReader, is_tidy, tidied
 from spide_scverse._data.features import other_features
 from spide_scverse._messages import require_known
+from spide_scverse._model import Settings
 
 NOT_FINITE = "NaN or infinite values"
+
+
+def read_values(adata: AnnData, settings: Settings, n_jobs: int) -> tuple[CountReader, bool]:
+    """A reader of the values that a fit with these settings takes, and whether they are normalised already."""
+    return checked_counts(adata, settings.layer, n_jobs, allow_normalised=settings.is_linear)
 
 
 def checked_counts(
