@@ -19,14 +19,14 @@ def excluded(data: Data, *, test: str | None = None, table_key: str | None = Non
     data
         An AnnData or a SpatialData on which `tl.fit` has run, or the step that `test` names.
     test
-        `"composition"`, `"gene_sets"` or `"regions"` for what that step left out. By default, what `tl.fit` and
-        `tl.test` did; or `tl.regions`, where only that has run.
+        `"composition"`, `"proximity"`, `"gene_sets"` or `"regions"` for what that step left out. By default, what
+        `tl.fit` and `tl.test` did or, where there is no fit, the step that has run.
 
     Returns
     -------
     From `uns[key]`: the `kind` (`"cells"`, `"patient"`, `"index type"`, `"gene"`, `"triplet"`, `"flat response"`,
-    `"gene set"` or `"region"`), its `name`, where it was left out (`index_type`, `niche_type` and `contrast`; NaN for
-    everywhere), `n_cells` and the `reason`.
+    `"pair"`, `"gene set"` or `"region"`), its `name`, where it was left out (`index_type`, `niche_type` and `contrast`;
+    NaN for everywhere), `n_cells` and the `reason`.
 
     Examples
     --------

@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
 import pandas as pd
 from anndata import AnnData
 
@@ -25,7 +26,7 @@ def results(
     table_key: str | None = None,
     key: str = "spide",
 ) -> pd.DataFrame:
-    """The tested rows, by p-value.
+    """The tested rows, in order of q-value and then of p-value.
 
     Parameters
     ----------
@@ -34,8 +35,8 @@ def results(
     test
         `"condition"`: the slope on a niche differs between conditions. `"pooled"`: its mean is not zero. `"celltype"`:
         an index type responds to the condition whatever its niche. `"overall"`: the mean of those responses. Or the
-        result of `"composition"`, `"gene_sets"` or `"regions"`. By default the condition test, or the pooled test where
-        there is no condition.
+        result of `"composition"`, `"proximity"`, `"gene_sets"` or `"regions"`. By default the condition test, or the
+        pooled test where there is no condition.
     level
         For the condition and pooled tests: a row per `"triplet"`, per gene and `"index"` type, or per `"gene"`.
     sigma
@@ -63,7 +64,8 @@ def results(
     table = (
         store.read_answer(adata, key, test).table if test in store.ANSWERS else _tested(adata, key, test, level, sigma)
     )
-    table = (table if fdr is None else table[table["qvalue"] <= fdr]).reset_index(drop=True)
+    table = table if fdr is None else table[table["qvalue"] <= fdr]
+    table = table.iloc[np.lexsort((table["pvalue"], table["qvalue"]))].reset_index(drop=True)
     labels = table.select_dtypes("category")
     return table.assign(**{str(name): values.cat.remove_unused_categories() for name, values in labels.items()})
 

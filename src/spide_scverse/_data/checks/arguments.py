@@ -12,11 +12,11 @@ import torch
 from spide_scverse._data import limits
 from spide_scverse._data.obs import text, texts
 from spide_scverse._messages import require_known
-from spide_scverse._model import METHODS, DfMethod, MethodName, Random, Resources, Settings, Stage1
+from spide_scverse._model import METHODS, Compared, DfMethod, Measure, MethodName, Random, Resources, Settings, Stage1
 from spide_scverse._run.device import local_device
 from spide_scverse._run.threads import default_threads
 
-TESTS = ("condition", "pooled", "celltype", "overall", "composition", "gene_sets", "regions")
+TESTS = ("condition", "pooled", "celltype", "overall", "composition", "proximity", "gene_sets", "regions")
 
 
 def check_key(key: str) -> None:
@@ -58,21 +58,31 @@ def checked_settings(available_sigmas: list[float], given: Mapping[str, Any]) ->
     for name in {"reference", "interaction_reference"} & set(arguments):
         arguments[name] = text(arguments[name])
     sigmas = [available_sigmas[bandwidth] for bandwidth in find_bandwidths(given["sigma"], available_sigmas)]
-    arguments |= {"sigmas": sigmas, "sample_key": given["sample_key"], "leakage": bool(given["leakage"])}
+    arguments |= {"sigmas": sigmas, "sample_key": given["sample_key"], "leakage": bool(given.get("leakage"))}
     arguments["adjust"] = bool(given.get("adjust", True))
     settings = Settings(**arguments)
     _check_method(settings)
+    _check_design(settings)
+    check_choices(measure=(settings.measure, Measure))
     check_whole(1, min_cells=settings.min_cells, max_iter=settings.max_iter, min_detected=settings.min_detected)
     check_whole(2, min_samples=settings.min_samples)
     check_positive(tol=settings.tol)
     for name in ("index", "niche", "genes"):
         if getattr(settings, name) == []:
             raise ValueError(f"`{name}` is empty. Name at least one, or leave it out to take all.")
-    needs = {"reference": "condition", "interaction": "condition", "interaction_reference": "interaction"}
-    for name, needed in needs.items():
-        if getattr(settings, name) is not None and getattr(settings, needed) is None:
-            raise ValueError(f"`{name}` needs `{needed}`. Give both, or neither.")
     return settings
+
+
+def _check_design(settings: Settings) -> None:
+    check_choices(contrasts=(settings.contrasts, Compared))
+    of_levels = ("reference", "contrasts", "interaction")
+    needs = dict.fromkeys([*of_levels, "event"], "condition") | {"interaction_reference": "interaction"}
+    given = [name for name in needs if getattr(settings, name) != getattr(Settings, name)]
+    for name in given:
+        if getattr(settings, needs[name]) is None:
+            raise ValueError(f"`{name}` needs `{needs[name]}`. Give both, or neither.")
+        if name in of_levels and "event" in given:
+            raise ValueError(f"`{name}` is for a condition with levels, and with `event` it is a time. Leave one out.")
 
 
 def _check_method(settings: Settings) -> None:

@@ -1,0 +1,55 @@
+"""From a table with niches to its cells' types and its study's design, for what needs no counts."""
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from spide_scverse._analyses.pair_ratios import TypedCells
+from spide_scverse._arrays import Array, labelled
+from spide_scverse._data import limits
+from spide_scverse._data.checks import replicates
+from spide_scverse._data.design import StudyCells, read_design
+from spide_scverse._data.obs import check_labels
+from spide_scverse._data.sections import are_spatial_blocks, read_sections
+from spide_scverse._data.tissue import piece_codes
+from spide_scverse._data.variables import is_labels, read_variables
+from spide_scverse._data.weights import type_weights
+from spide_scverse._messages import require_known
+from spide_scverse._model import Niche, NicheInfo, Settings, counted_types, names_of
+
+
+def checked_design(adata: AnnData, info: NicheInfo, position: Array, settings: Settings) -> StudyCells:
+    (variables, names), piece = read_variables(adata, settings), piece_codes(position)
+    for variable, name in names.items():
+        if is_labels(variables[variable]):
+            meant = {"condition": settings.reference, "group": settings.interaction_reference}.get(variable)
+            check_labels(variables[variable].array, name, meant)
+    if are_spatial_blocks(adata, settings.sample_key):
+        replicates.check_condition_within_sections(variables.assign(section=piece)[piece >= 0], names)
+    else:
+        cells = variables.assign(section=read_sections(adata, info.library_key))
+        replicates.check_one_patient_per_section(cells, settings.sample_key, info.library_key)
+    design = read_design(variables, names, piece, settings)
+    limits.EVIDENCE.check(len(design.study.units) * len(info.types) ** 2, "This design")
+    replicates.check_something_to_test(design.study, design.settings)
+    return design
+
+
+def read_typed_cells(adata: AnnData, info: NicheInfo, position: Array, design: StudyCells) -> TypedCells:
+    rows = np.flatnonzero(design.stratum >= 0)
+    weights = sparse.vstack([sparse.csr_array(type_weights(adata, info, name)[None, rows]) for name in info.types])
+    places = piece_codes(position)[rows], design.unit[rows], design.stratum[rows]
+    return TypedCells(position[rows, :2], weights.T.tocsr().astype(float), *places)
+
+
+def asked_pairs(types: list[str], niches: list[Niche], settings: Settings) -> pd.DataFrame:
+    """The `index_type` and `niche_type` of each pair, with all types and all niches as the categories."""
+    names = names_of(niches)
+    require_known(settings.index or [], types, "index", "the cell types")
+    require_known(settings.niche or [], names, "niche", "the niches of cell types")
+    asked = np.outer(np.isin(types, settings.index or types), np.isin(names, settings.niche or names))
+    index, niche = np.nonzero(asked & ~counted_types(niches, types))
+    if not len(index):
+        raise ValueError("There is no pair to test: a type is not tested against its own niche. Name two types.")
+    return pd.DataFrame({"index_type": labelled(index, types), "niche_type": labelled(niche, names)})
