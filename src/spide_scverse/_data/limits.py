@@ -25,6 +25,7 @@ UNITS = Limit(2_000, "patients (counted once per condition)", "`sample_key` shou
 DESIGN_COLUMNS = Limit(
     60, "design columns", "A label takes a column per level: store numbers as numbers, and leave out identifiers."
 )
+CONTRASTS = Limit(100, "contrasts", "Compare with one `reference=` in place of `contrasts='all'`, or join levels.")
 EVIDENCE = Limit(
     2_000_000, "patients × niche types²", "Join types with `merge=` in `tl.niches`, or use coarser labels."
 )

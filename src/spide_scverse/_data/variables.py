@@ -13,6 +13,7 @@ from spide_scverse._model import Settings
 
 # More distinct integers than this are amounts, not the codes of groups.
 MAX_INTEGER_CODES = 12
+EVENTS = {"1": 1, "1.0": 1, "true": 1, "0": 0, "0.0": 0, "false": 0}
 
 
 def read_variables(adata: AnnData, settings: Settings) -> tuple[pd.DataFrame, dict[str, str]]:
@@ -21,8 +22,10 @@ def read_variables(adata: AnnData, settings: Settings) -> tuple[pd.DataFrame, di
     names, n_patients = {"sample": settings.sample_key}, cells["sample"].nunique()
     limits.UNITS.check(n_patients, f"obs[{settings.sample_key!r}]")
     if settings.condition is not None:
-        values = column(adata, settings.condition, "condition")
-        cells["condition"], names["condition"] = _condition(values, settings.reference, n_patients), settings.condition
+        values, names["condition"] = column(adata, settings.condition, "condition"), settings.condition
+        cells["condition"] = _condition(values, settings, n_patients) if settings.event is None else _times(values)
+    if settings.event is not None:
+        cells["event"], names["event"] = _events(column(adata, settings.event, "event")), settings.event
     if settings.interaction is not None:
         cells["group"], names["group"] = labels(adata, settings.interaction, "interaction"), settings.interaction
     if settings.within is not None:
@@ -45,16 +48,42 @@ def _covariate(values: pd.Series, n_patients: int) -> pd.Series:
     return pd.Series(in_natural_order(as_labels(values)))
 
 
-def _condition(values: pd.Series, reference: str | None, n_patients: int) -> pd.Series:
+def _condition(values: pd.Series, settings: Settings, n_patients: int) -> pd.Series:
     """Numbers for a continuous condition, or labels."""
-    if reference is not None or not _is_number(values) or values.nunique() <= 2:
+    if settings.reference is not None or not _is_number(values) or values.nunique() <= 2:
         return pd.Series(as_labels(values))
     if _could_be_codes(values, n_patients):
+        if settings.contrasts == "all":
+            return pd.Series(as_labels(values))
         raise ValueError(
             f"The condition {values.name!r} holds the integers {listed(sorted(values.dropna().unique()))}, which could "
             "be groups or amounts. For groups pass `reference=`; for amounts convert it with `.astype(float)`."
         )
     return _numbers(values)
+
+
+def _times(values: pd.Series) -> pd.Series:
+    """Numbers, even where they are stored as categories or text. Only their order counts."""
+    given = values.dt.total_seconds() if values.dtype.kind == "m" else values.astype(object)
+    times = _numbers(pd.to_numeric(given, errors="coerce"))
+    if len(wrong := as_labels(values[~(times >= 0)]).categories):
+        raise ValueError(
+            f"With `event`, the condition {values.name!r} must be the time to the event or to censoring, as a number "
+            f"of at least 0, but it holds {listed(wrong)}. Correct those, or set them to NaN to leave the patients out."
+        )
+    return times
+
+
+def _events(values: pd.Series) -> pd.Series:
+    """1 for an event and 0 for censoring."""
+    found = as_labels(values)
+    meanings = [EVENTS.get(label.casefold(), np.nan) for label in found.categories]
+    if np.isnan(meanings).any():
+        raise ValueError(
+            f"event={values.name!r} holds {listed(found.categories)}. It must be True or 1 where the event was seen, "
+            "and False or 0 where the patient was censored, as in `obs['status'].map({'dead': 1, 'alive': 0})`."
+        )
+    return pd.Series(np.append(meanings, np.nan)[found.codes])
 
 
 def reference_first(values: pd.Series, reference: str | None, argument: str, name: str) -> pd.Series:

@@ -16,6 +16,10 @@ WORDING = {
     "patient covariate": "The covariate {names} is fitted per patient, as {coding}.",
     "cell covariate": "The covariate {names} is fitted per cell, as {coding}.",
     "paired": "{names} is compared within patients.",
+    "survival": (
+        "The condition is the time to {names}, with {n} events. A positive estimate means a higher slope in the "
+        "patients whose event came sooner than expected."
+    ),
     "text": "{text}",
 }
 
@@ -24,11 +28,11 @@ WORDING = {
 class Note:
     kind: str  # a key of WORDING
     names: list[str] = field(default_factory=list)
-    n_levels: int | None = None  # of a covariate with labels
+    n_levels: int | None = None  # of a covariate with labels; or the number of events
 
     def __str__(self) -> str:
         coding = f"{self.n_levels} levels" if self.n_levels else "a number"
-        return WORDING[self.kind].format(names=listed(self.names), coding=coding, text="".join(self.names))
+        return WORDING[self.kind].format(names=listed(self.names), coding=coding, n=self.n_levels, text="".join(self.names))
 
 
 @dataclass(frozen=True)

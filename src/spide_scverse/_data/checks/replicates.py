@@ -12,6 +12,8 @@ from spide_scverse._stats.regressions import most_df
 
 # A few sections may lie wholly in one region, but they must not carry the contrast.
 MAX_SHARE_UNDER_ONE_CONDITION = 0.1
+# With fewer, a call would describe two or three patients.
+MIN_EVENTS = 5
 
 
 def check_one_patient_per_section(cells: pd.DataFrame, sample_key: str, library_key: str | None) -> None:
@@ -103,6 +105,25 @@ def check_continuous(condition: pd.Series, section: Array, name: str) -> None:
         raise ValueError(
             f"The continuous condition {name!r} varies within a section. It must be one number per patient or "
             "section; to adjust for a number per cell, pass it in `covariates`."
+        )
+
+
+def check_one_outcome_per_patient(cells: pd.DataFrame, names: dict[str, str]) -> None:
+    for variable in ("condition", "event"):
+        varies = cells.groupby("sample", observed=True)[variable].nunique() > 1
+        if varies.any():
+            raise ValueError(
+                f"{names[variable]!r} varies within {listed(varies.index[varies])}. Survival takes one time and one "
+                "event per patient: give all of a patient's cells the same values."
+            )
+
+
+def check_enough_events(n_events: int, n_columns: int, name: str) -> None:
+    if n_events < MIN_EVENTS + n_columns:
+        raise ValueError(
+            f"event={name!r} has {n_events} events, which is too few: survival takes {MIN_EVENTS}, and one more for "
+            "each column of the patients' `covariates`. Use an outcome with more events"
+            f"{', or fewer covariates' * (n_events >= MIN_EVENTS)}."
         )
 
 
