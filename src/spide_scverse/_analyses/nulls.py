@@ -74,7 +74,7 @@ def beside_null(
         for test in of_test(fit, observed, name):
             nulls = [outcomes[test.contrast] for outcomes in runs]
             own = (triplets["contrast"] == fit.contrast_names[test.contrast]).to_numpy()
-            fdp[own] = _triplet_fdp(triplets[own], nulls)
+            fdp[own] = _triplet_fdp(triplets[own], _mean_counts(fit, triplets[own]), nulls)
             tables.append(_null_table(fit, test, nulls))
         table = pd.concat(tables, ignore_index=True).assign(null=arguments["null"])
         labels = dict.fromkeys(["contrast", "by", "group", "null"], "category")
@@ -93,10 +93,16 @@ def _null_table(fit: Fit, test: ContrastTest, nulls: list[Outcome]) -> pd.DataFr
     return table.assign(n_runs=len(nulls), runs_with_calls=sum(null.any_call for null in nulls))
 
 
-def _triplet_fdp(triplets: pd.DataFrame, nulls: list[Outcome]) -> Array:
+def _mean_counts(fit: Fit, triplets: pd.DataFrame) -> Array:
+    """Without the user's units."""
+    gene = pd.Index(fit.gene_names).get_indexer(triplets["gene"])
+    return triplets["mean_count"].to_numpy() / (1 if fit.units_of_genes is None else fit.units_of_genes[gene])
+
+
+def _triplet_fdp(triplets: pd.DataFrame, mean_count: Array, nulls: list[Outcome]) -> Array:
     """The empirical false discovery proportion of one contrast's triplets, each within its expression band."""
     weighted, fdp = np.minimum(triplets["pvalue"] / triplets["weight"], 1).to_numpy(), np.empty(len(triplets))
-    for band, rows in enumerate(members(np.digitize(triplets["mean_count"], BAND_EDGES))):
+    for band, rows in enumerate(members(np.digitize(mean_count, BAND_EDGES))):
         fdp[rows] = empirical_fdp(weighted[rows], np.concatenate([null.weighted_pvalues[band] for null in nulls]))
     return fdp
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from spide_scverse._results.columns import ALPHA, inference_columns
 from spide_scverse._results.leak_doubt import systematic_correction, unseen_leakage
 from spide_scverse._results.left_out import left_out
 from spide_scverse._results.one_bandwidth import tested_index_types
+from spide_scverse._results.spill import spill_variance
 from spide_scverse._stats.combining import cauchy, student_errors, student_pvalue
 from spide_scverse._stats.competitive import compare_sets
 from spide_scverse._stats.fdr import benjamini_hochberg
@@ -111,7 +113,9 @@ def _niche_tests(fit: Fit, sets: GeneSets, index_types: list[int], contrasts: li
     rows, z, sd = members(fit.genes.index), {}, {}
     for contrast in contrasts:
         tested = np.stack([fit.status(contrast, bandwidth) == Status.TESTED for bandwidth in range(len(fit.sigmas))], 1)
-        unseen = unseen_leakage(fit, contrast)[:, None, None]
+        by_bandwidth = (fit.genes.at(slice(None), contrast, bandwidth) for bandwidth in range(len(fit.sigmas)))
+        spilled = np.stack([spill_variance(fit, one, contrast == 0) for one in by_bandwidth], 1)
+        unseen = unseen_leakage(fit, contrast)[:, None, None] + np.sqrt(spilled)
         z[contrast], sd[contrast] = _standardised(fit.genes.at(slice(None), contrast), tested, unseen)
     for index in index_types:
         in_type, niches = sets.members[:, fit.genes.gene[rows[index]]], fit.niche_reported & ~fit.own_niches[index]
@@ -120,13 +124,18 @@ def _niche_tests(fit: Fit, sets: GeneSets, index_types: list[int], contrasts: li
             errors = unpack_errors(fit.genes.errors[:, contrast][at]) / sd[contrast][at][..., None]
             found = _compare(in_type, z[contrast][at], errors, fit.genes.df[:, contrast][at], sets.min_genes)
             sigma = fit.shown_sigma(found["sigma"], niche)
-            codes = {"index_type": index, "niche_type": niche, "test": min(contrast, 1), "contrast": contrast}
+            codes: dict[str, Any] = {
+                "index_type": index,
+                "niche_type": niche,
+                "test": min(contrast, 1),
+                "contrast": contrast,
+            }
             yield _with(found, **codes, sigma=sigma)
 
 
 def _celltype_tests(fit: Fit, sets: GeneSets, index_types: list[int]) -> Iterator[Rows]:
     found, rows = fit.celltype, members(fit.genes.index)
-    z, sd = _standardised(found, np.isfinite(found.estimate))
+    z, sd = _standardised(found, np.isfinite(found.estimate), np.sqrt(spill_variance(fit, found, True)))
     errors = unpack_errors(fit.celltype_errors) / sd[..., None]
     for index, number in product(index_types, range(z.shape[1])):
         at = rows[index], slice(number, number + 1)

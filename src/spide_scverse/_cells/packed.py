@@ -15,7 +15,7 @@ def triangle(n: int, device: torch.device) -> Tensor:
 def unpack(packed: Tensor) -> Tensor:
     """The whole matrices, with the genes first: (genes, ..., n, n)."""
     n, rows = math.isqrt(2 * packed.shape[-2]), by_gene(packed)
-    return rows.gather(-1, _pair_numbers(n, packed.device).expand(*rows.shape[:-1], -1)).unflatten(-1, (n, n))
+    return rows.gather(-1, pair_numbers(n, packed.device).expand(*rows.shape[:-1], -1)).unflatten(-1, (n, n))
 
 
 def by_gene(values: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ def absorb_first(packed: Tensor, score: Tensor, ridge: float) -> tuple[Tensor, T
 
 
 @cache
-def _pair_numbers(n: int, device: torch.device) -> Tensor:
+def pair_numbers(n: int, device: torch.device) -> Tensor:
     """For each entry of a whole matrix, row by row."""
     left, right = triangle(n, device)
     pair = left.new_empty((n, n))

@@ -10,12 +10,12 @@ from spide_scverse._arrays import Array, group_codes, per_group
 from spide_scverse._cells.survey import libraries
 from spide_scverse._data import limits
 from spide_scverse._data.checks import replicates
-from spide_scverse._data.checks.raw_counts import checked_counts
+from spide_scverse._data.checks.raw_counts import read_values
 from spide_scverse._data.design import read_design
 from spide_scverse._data.features import read_features
 from spide_scverse._data.gradients import check_gradients_unchanged, sections_without
 from spide_scverse._data.obs import check_labels, labels
-from spide_scverse._data.sections import are_spatial_blocks
+from spide_scverse._data.sections import are_spatial_blocks, read_sections
 from spide_scverse._data.stored import store
 from spide_scverse._data.stored.current import (
     counts_fingerprint,
@@ -24,8 +24,9 @@ from spide_scverse._data.stored.current import (
     labels_fingerprint,
     niche_values,
 )
-from spide_scverse._data.tissue import piece_codes, read_labels
+from spide_scverse._data.tissue import piece_codes
 from spide_scverse._data.variables import is_labels, read_sizes, read_variables
+from spide_scverse._data.weights import Typing
 from spide_scverse._messages import listed, require_known
 from spide_scverse._model import Cohort, Exclusion, Fit, Fitted, Note, Settings, names_of, of_kind
 
@@ -58,7 +59,10 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int, is_ne
             f"There is one niche type only, {info.niches[0].name!r}, and a type's own niche is not tested."
         )
 
-    cell_type, section = read_labels(adata, info.cluster_key, info.library_key)
+    typing, section = Typing.read(adata, info.cluster_key, info.proportions_key), read_sections(adata, info.library_key)
+    typing = typing.in_order(info.types)
+    if typing.weights is not None and (settings.rules.estimator != "tiled" or settings.measure != "counts"):
+        raise ValueError("Spots take counts, with method='moderated' or 'sandwich'. Leave `method` and `measure` out.")
     variables, names = read_variables(adata, settings)
     for variable in names if is_new else ():
         if is_labels(variables[variable]):
@@ -85,7 +89,7 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int, is_ne
         check_gradients_unchanged(adata, info.niches, stored, piece)
         replicates.check_something_to_test(study, design.settings)
 
-    counts, is_normalised = checked_counts(adata, settings.layer, n_jobs, allow_normalised=settings.is_linear)
+    counts, is_normalised = read_values(adata, settings, n_jobs)
     cohort = Cohort(
         counts=counts,
         is_normalised=is_normalised,
@@ -99,22 +103,33 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int, is_ne
         xy=position[:, :2],
         section=piece,
         section_names=np.array(section.categories)[per_group(piece[piece >= 0], section.codes[piece >= 0])],
-        cell_type=cell_type.set_categories(info.types).codes.astype(int),
+        cell_type=typing.code,
         unit=design.unit,
         stratum=design.stratum,
         covariates=design.covariates,
         study=study,
+        weights=typing.weights,
+        units_of_genes=getattr(counts, "unit", None),
     )
-    unlabelled = {info.cluster_key: cell_type.isna(), info.library_key: section.isna() & ~cell_type.isna()}
-    n_cells = {name: int(lacks.sum()) for name, lacks in unlabelled.items() if lacks.any()}
-    exclusions = [Exclusion("cells", f"no value in obs[{name!r}]", n_cells=n) for name, n in n_cells.items()]
+    untyped = (
+        f"no value in obs[{info.cluster_key!r}]"
+        if info.cluster_key
+        else f"no weights in obsm[{info.proportions_key!r}]"
+    )
+    lacking = {untyped: typing.code < 0, f"no value in obs[{info.library_key!r}]": section.isna() & (typing.code >= 0)}
+    exclusions = [Exclusion("cells", why, n_cells=int(lacks.sum())) for why, lacks in lacking.items() if lacks.any()]
     exclusions += [*design.exclusions, *features.exclusions, *sections_without(info.niches, stored, section)]
     notes, checksum = notes + design.notes, labels_fingerprint(variables, position)
     return Reading(cohort, design.settings, position, design.cell_covariates, exclusions, notes, checksum)
 
 
 def with_types_only(cohort: Cohort, asked: list[str] | None) -> Cohort:
-    """Without the ligands and the gradients."""
+    """For composition: without the ligands and the gradients."""
+    if cohort.weights is not None:
+        raise ValueError(
+            "Between patients, a gene that follows a type's abundance cannot be told from an error in that type's "
+            "weights, so `tl.composition` takes no spots. `tl.fit` tests niches within each patient."
+        )
     n_types = len(of_kind(cohort.niches, "type"))
     require_known(asked or [], names_of(cohort.niches[:n_types]), "niche", "the niches of cell types")
     values = {sigma: stored[:, :n_types] for sigma, stored in cohort.niche_values.items()}

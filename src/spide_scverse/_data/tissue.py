@@ -15,16 +15,21 @@ from spide_scverse._data import limits
 from spide_scverse._data.checks import scale as checks
 from spide_scverse._data.checks.overlap import check_no_overlap
 from spide_scverse._data.coordinates import from_obsm
-from spide_scverse._data.obs import fingerprint, labels, text, texts
+from spide_scverse._data.obs import fingerprint, text, texts
 from spide_scverse._data.sections import read_sections
+from spide_scverse._data.weights import Typing
 from spide_scverse._messages import require_known
 from spide_scverse._model import Niche, Note
 from spide_scverse._run.threads import largest_first
+
+# The default bandwidths: in µm for cells, and in distances between spots.
+CELL_SIGMAS, SPOT_SIGMAS = [10.0, 30.0, 50.0, 70.0], (1, 2)
 
 
 @dataclass(frozen=True)
 class Tissue:
     position: Array  # (cells, 3): x and y in µm from the piece's corner, and the piece; NaN for cells left out
+    sigmas: list[float]
     notes: list[Note]
 
 
@@ -33,17 +38,12 @@ def piece_codes(position: Array) -> Array:
     return np.nan_to_num(position[:, 2], nan=-1).astype(int)
 
 
-def read_labels(adata: AnnData, cluster_key: str, library_key: str | None) -> tuple[pd.Categorical, pd.Categorical]:
-    """Each cell's type and section."""
-    return labels(adata, cluster_key, "cluster_key"), read_sections(adata, library_key)
-
-
 def niche_fingerprint(
-    adata: AnnData, cluster_key: str, library_key: str | None, spatial_key: str | None, position: Array
+    adata: AnnData, typing: Typing, library_key: str | None, spatial_key: str | None, position: Array
 ) -> str:
     """A checksum of the cells, labels and coordinates that niches are made from."""
     original = from_obsm(adata, spatial_key).T if spatial_key else ()
-    return fingerprint(*read_labels(adata, cluster_key, library_key), *position.T, *original)
+    return fingerprint(*typing.columns(), read_sections(adata, library_key), *position.T, *original)
 
 
 def type_niches(types: list[str], merge: Mapping[Any, Any] | None) -> list[Niche]:
@@ -64,14 +64,14 @@ def type_niches(types: list[str], merge: Mapping[Any, Any] | None) -> list[Niche
 
 
 def read_tissue(
-    adata: AnnData, positions: Array, section: pd.Categorical, cell_type: Array, sigmas: list[float], n_jobs: int
+    adata: AnnData, positions: Array, section: pd.Categorical, typing: Typing, sigmas: list[float] | None, n_jobs: int
 ) -> Tissue:
-    """Check positions (in µm), and split each section into its islands."""
-    code = np.where(cell_type >= 0, section.codes, -1)
+    """Check positions (in µm), split each section into its islands, and choose any bandwidths that were not given."""
+    code, are_spots = np.where(typing.code >= 0, section.codes, -1), typing.weights is not None
     sections = {name: rows for name, rows in zip(section.categories, members(code), strict=False) if len(rows)}
-    checks.check_positions(positions, sections, min(sigmas))
+    checks.check_positions(positions, sections, min(sigmas or CELL_SIGMAS))
     xy = positions[:, :2]
-    check_no_overlap(adata, xy, code, cell_type)
+    check_no_overlap(adata, xy, code, None if are_spots else typing.code)
 
     position = np.full((len(xy), 3), np.nan)
 
@@ -87,9 +87,12 @@ def read_tissue(
     quartiles = pd.DataFrame(spacings, list(sections), ["low", "median", "high"])
     quartiles["n_cells"] = [len(rows) for rows in sections.values()]
     spacing = float(quartiles["median"].repeat(quartiles["n_cells"]).median())
-    checks.check_same_units(quartiles)
-    checks.check_scale(spacing, sigmas)
-    checks.check_not_crowded(quartiles)
+    if are_spots:
+        sigmas = sigmas or [float(f"{pitches * spacing:.2g}") for pitches in SPOT_SIGMAS]
+        checks.check_spots(quartiles, spacing, sigmas)
+    else:
+        sigmas = sigmas or CELL_SIGMAS
+        checks.check_cells(quartiles, spacing, sigmas)
 
     for number, piece in enumerate(chain(*split_up)):
         position[piece, 2] = number
@@ -99,4 +102,4 @@ def read_tissue(
         notes.append(Note("islands", split))
     if (touching := touching_sections(xy, list(sections.values()), spacing)).any():
         notes.append(Note("touching", np.array(list(sections))[touching].tolist()))
-    return Tissue(position, notes)
+    return Tissue(position, sigmas, notes)

@@ -16,6 +16,7 @@ from spide_scverse._cells.solver import solve, solve_bandwidths
 from spide_scverse._fit.context import Context, Genes, Shared
 from spide_scverse._fit.methods import estimator_for
 from spide_scverse._fit.methods.estimator import PatientEvidence
+from spide_scverse._fit.methods.spots import spot_evidence
 from spide_scverse._stats.across import to_numpy
 
 
@@ -23,6 +24,9 @@ def patient_evidence(
     context: Context, genes: Genes, shared: Shared, start: Coefficients | None = None
 ) -> Iterator[PatientEvidence]:
     """The evidence at each bandwidth in turn, since it is large. `start` is any fit without the niches."""
+    if context.weights is not None:
+        yield from spot_evidence(context, genes, shared)
+        return
     cells, settings, estimator = context.cells, context.settings, estimator_for(context, shared)
     intercepts = cells.unit if estimator.fits_each_unit else cells.stratum
     designs = [context.cell_design(bandwidth, intercepts) for bandwidth in range(len(cells.niches))]

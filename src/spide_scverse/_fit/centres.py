@@ -8,11 +8,11 @@ from spide_scverse._arrays import Array, members
 from spide_scverse._cells.evidence import MIN_OWN_SHARE
 from spide_scverse._model import Estimates, Fit, Status
 from spide_scverse._run.threads import largest_first
-from spide_scverse._stats.centring import typical
+from spide_scverse._stats.centring import explained_by, typical
 
 
-def centred(fit: Fit, n_jobs: int) -> Fit:
-    """The record's arrays are changed in place."""
+def centred(fit: Fit, n_jobs: int, unmix: bool = False) -> Fit:
+    """The record's arrays are changed in place. Spots can also be `unmix`ed of what follows the other types' levels."""
     genes = fit.genes
     variance = np.maximum(genes.model_variance, genes.variance)
     for contrast, bandwidth in np.ndindex(variance.shape[1:3]):
@@ -21,6 +21,11 @@ def centred(fit: Fit, n_jobs: int) -> Fit:
     def of_index_type(positions: Array) -> Array:
         rows = slice(positions[0], positions[-1] + 1)
         reference, background = genes.reference_slope[rows], genes.background[rows]
+        if unmix and fit.has_spots:
+            _unmix(genes.at(rows), variance[rows], background, fit.relative_levels[rows])
+            reference -= genes.correction[rows, :1] - genes.correction[rows, 1:] / 2
+            flat = fit.celltype.at(rows)
+            _unmix(flat, np.maximum(flat.model_variance, flat.variance), background, fit.relative_levels[rows])
         reference -= typical(reference[background], variance[rows, 1:][background] / 2, fit.centring)
         return centre(genes.at(rows), variance[rows], background, genes.leaked_share[rows], fit.centring)
 
@@ -37,3 +42,9 @@ def centre(found: Estimates, variance: Array, background: Array, leaked_share: A
     found.correction[:] += mode - uncorrected_mode / own
     found.estimate[:] -= mode
     return mode
+
+
+def _unmix(found: Estimates, variance: Array, background: Array, relative_levels: Array) -> None:
+    """Transcripts that swap spots, and errors in the weights, move each gene by how much of it the other types have."""
+    found.correction[:] = explained_by(relative_levels, found.estimate, variance, background)
+    found.estimate[:] -= found.correction

@@ -10,6 +10,7 @@ from torch import Tensor
 from spide_scverse._arrays import Array, each_field
 from spide_scverse._cells.cell_model import CellDesign
 from spide_scverse._cells.index_cells import IndexCells
+from spide_scverse._fit.parts import MAX_PARTS, parts_of
 from spide_scverse._model import Niche, Settings, Study
 from spide_scverse._stats.least_squares import UnitDesign
 from spide_scverse._stats.regressions import condition_regression, pooled_regression, unit_design
@@ -31,12 +32,33 @@ class Context:
     niches: list[Niche]
     n_genes: int  # on the panel
     error_bytes: int  # kept of the patients' parts in each estimate's error
+    weights: Array | None = None  # (spots, types), for spots. They are all in every index type
+
+    @property
+    def n_parts(self) -> int:
+        """Of a spot's mean, each with slopes of its own. A cell has one."""
+        return 1 if self.weights is None else min(self.weights.shape[1], MAX_PARTS)
+
+    @property
+    def n_tests(self) -> int:
+        """The last columns of the evidence: each part for the first niche, then for the second, and so on."""
+        return self.cells.n_niches * self.n_parts
+
+    def evidence_columns(self, genes: Genes) -> Array:
+        """Those of this index type (genes, niches), counted from the end."""
+        part = (
+            np.zeros(len(genes.positions), int)
+            if self.weights is None
+            else parts_of(genes.by_type)[self.cells.cell_type]
+        )
+        return part[:, None] + np.arange(-self.n_tests, 0, self.n_parts)
 
     @property
     def is_screened(self) -> bool:
         """Whether the genes get a first look before the exact algebra."""
         work = len(self.cells.rows) * self.cells.n_niches + len(self.cells.units) * self.cells.n_niches**3
-        return work * self.n_genes >= MIN_WORK_TO_SCREEN and self.settings.rules.estimator == "tiled"
+        can_be = self.settings.rules.estimator == "tiled" and self.weights is None
+        return can_be and work * self.n_genes >= MIN_WORK_TO_SCREEN
 
     @property
     def are_joint(self) -> bool:
@@ -50,9 +72,10 @@ class Context:
     def unit_designs(self, bandwidth: int) -> list[UnitDesign]:
         """The pooled design, then one for each contrast."""
         study, units, mean_niche = self.study, self.cells.units, self.cells.niches[bandwidth].mean
+        mean_niche = mean_niche.repeat(self.n_parts, 1)
         conditions = (condition_regression(study, contrast, units, mean_niche)[0] for contrast in study.contrasts)
         regressions = pooled_regression(study, units), *conditions
-        return [unit_design(regression, self.cells.n_niches, self.device) for regression in regressions]
+        return [unit_design(regression, self.n_tests, self.device) for regression in regressions]
 
     def reference_arms(self) -> list[Tensor]:
         """For each of those designs, the units in its reference arm. There are none unless it compares two arms."""
@@ -80,6 +103,7 @@ class Genes:
     leaked: Array | None  # (index cells, genes): the part of the counts that other types are taken to give
     totals: Array  # (units, genes)
     leaked_totals: Array  # (units, genes)
+    by_type: Array  # (types, genes): the counts in each type, over the whole cohort
 
     def __getitem__(self, genes: slice | Array) -> Self:
         return each_field(self, lambda values: None if values is None else values[..., genes])

@@ -1,6 +1,6 @@
 """The fit, in the order of docs/method.md.
 
-The leakage is fitted first, by `with_leakage`. A pilot of genes then sets what the genes of an index type share.
+The leakage is fitted first, with the plan. A pilot of genes then sets what the genes of an index type share.
 After it, the work on a block of genes depends on its arguments alone, so it can run anywhere.
 """
 
@@ -20,16 +20,24 @@ from spide_scverse._fit.centres import centred
 from spide_scverse._fit.context import Context, Genes, Shared
 from spide_scverse._fit.gather import BlockResult, assemble
 from spide_scverse._fit.groups import niche_groups
+from spide_scverse._fit.leakage import with_leakage
 from spide_scverse._fit.methods import estimator_for
 from spide_scverse._fit.methods.estimator import PatientEvidence
-from spide_scverse._fit.plan import IndexPlan
+from spide_scverse._fit.plan import IndexPlan, Plan, plan_new_fit
 from spide_scverse._fit.pseudobulk import Totals
 from spide_scverse._fit.screening import FirstLook, WithoutNiches, first_look, promising
+from spide_scverse._fit.spot_plan import plan_spots
 from spide_scverse._fit.stream import Request, Stream
-from spide_scverse._model import Estimates, Fit, Slopes
+from spide_scverse._model import Cohort, Estimates, Fit, Settings, Slopes
 from spide_scverse._stats.across import Contrasts, across_patients, to_numpy
 from spide_scverse._stats.least_squares import Weighted, mean_slopes
 from spide_scverse._stats.packed_errors import pack_errors
+
+
+def plan_fit(cohort: Cohort, settings: Settings, n_jobs: int) -> Plan:
+    if cohort.weights is not None:
+        return plan_spots(cohort, settings, n_jobs)
+    return with_leakage(cohort, plan_new_fit(cohort, settings, n_jobs), settings, n_jobs)
 
 
 def fit_cohort(stream: Stream) -> Fit:
@@ -42,7 +50,7 @@ def fit_cohort(stream: Stream) -> Fit:
             genes = np.setdiff1d(index.fitted, first.totals.genes)
             others.append(Request(number, genes, partial(estimate_genes, shared=first.shared)))
         results = [[first, *rest] for first, rest in zip(firsts, stream.map(others, bar), strict=True)]
-    return centred(assemble(stream, results), stream.resources.n_jobs)
+    return centred(assemble(stream, results), stream.resources.n_jobs, stream.settings.leakage)
 
 
 def estimate_genes(context: Context, genes: Genes, shared: Shared) -> BlockResult:
@@ -73,25 +81,28 @@ class Tested(NamedTuple):
 
 def _estimate_group(context: Context, start: WithoutNiches, shared: Shared) -> BlockResult:
     found = _screened(context, start, shared) if context.is_screened else _exact(context, start.genes, shared)
-    n_niches, slopes, intercepts, variances = context.cells.n_niches, [], [], []
+    n_tests, slopes, intercepts, variances = context.n_tests, [], [], []
     for evidence, tested, errors, reference in found:
         slopes.append(
             Slopes(
-                **vars(each_field(tested, lambda values: values[..., -n_niches:].astype(np.float32))),
+                **vars(each_field(tested, lambda values: values[..., -n_tests:].astype(np.float32))),
                 reference_slope=reference[:, 1:],
                 converged=evidence.fit.converged.cpu().numpy(),
                 dispersion=to_numpy(evidence.fit.dispersion),
                 working_dispersion=to_numpy(evidence.fit.working_dispersion),
                 tile_variance=to_numpy(evidence.tile_variance),
-                errors=errors[:, :, -n_niches:],
+                errors=errors[:, :, -n_tests:],
             )
         )
-        intercepts.append(each_field(tested, lambda values: values[:, 1:, :-n_niches].astype(np.float32)))
+        intercepts.append(each_field(tested, lambda values: values[:, 1:, :-n_tests].astype(np.float32)))
         variance = evidence.variance.cpu().numpy()
-        variances.append(np.append(variance[0] if len(variance) > n_niches else 0, variance[-n_niches:]))
+        variances.append(
+            np.append(variance[0] if len(variance) > n_tests else 0, variance[-n_tests :: context.n_parts])
+        )
     learned = Shared(np.stack(variances))
     by_bandwidth = join(slopes, lambda arrays, _: np.stack(arrays, min(arrays[0].ndim, 2)))
-    return BlockResult(Totals.of(context, start.genes), by_bandwidth, intercepts[middle(intercepts)], learned)
+    levels = None if context.weights is None else evidence.levels.cpu().numpy()  # type: ignore[union-attr]
+    return BlockResult(Totals.of(context, start.genes), by_bandwidth, intercepts[middle(intercepts)], learned, levels)
 
 
 def _exact(context: Context, genes: Genes, shared: Shared) -> Iterator[Tested]:
@@ -133,8 +144,8 @@ def _stacked(context: Context, contrasts: Iterable[Contrasts]) -> tuple[Estimate
 
 def _reference_slopes(context: Context, weighted: Weighted, arm: Tensor) -> Array:
     if len(arm) == 0:
-        return np.full((len(weighted.precision), context.cells.n_niches), np.nan, np.float32)
-    return to_numpy(mean_slopes(weighted[:, arm])[:, -context.cells.n_niches :])
+        return np.full((len(weighted.precision), context.n_tests), np.nan, np.float32)
+    return to_numpy(mean_slopes(weighted[:, arm])[:, -context.n_tests :])
 
 
 def _pilot(number: int, index: IndexPlan, size: int) -> Request[BlockResult]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 from operator import itemgetter
 
 import numpy as np
@@ -14,6 +14,7 @@ from spide_scverse._cells.index_cells import IndexCells
 from spide_scverse._fit.context import Shared
 from spide_scverse._fit.flat import IndexResponses, overall_responses
 from spide_scverse._fit.pseudobulk import Totals, pseudobulk
+from spide_scverse._fit.spot_types import TypeFit, types_in_spots
 from spide_scverse._fit.stream import Stream
 from spide_scverse._model import Cohort, Estimates, Fit, GeneFits, IndexFits, Slopes, Study, names_of
 from spide_scverse._run.threads import torch_threads
@@ -27,15 +28,15 @@ class BlockResult:
     slopes: Slopes
     intercepts: Estimates  # (genes, contrasts - 1, 1 or 0): the flat responses, where the method estimates its own
     shared: Shared
+    levels: Array | None = None  # of spots, as in `PatientEvidence`
 
 
 def assemble(stream: Stream, results: list[list[BlockResult]]) -> Fit:
     """The record, from the blocks of each index type. Nothing is centred yet but the flat responses."""
     cohort, plan, settings = stream.cohort, stream.plan, stream.settings
     with torch_threads(stream.resources.n_jobs) as workers:
-        gene_fits, index_fits, flat = zip(
-            *workers.map(partial(_index_type, stream), range(len(results)), results), strict=True
-        )
+        each = workers.map(partial(_index_type, stream), range(len(results)), results)
+        gene_fits, index_fits, flat = zip(*chain.from_iterable(each), strict=True)
     return Fit(
         method=settings.method,
         gene_names=cohort.genes,
@@ -55,16 +56,21 @@ def assemble(stream: Stream, results: list[list[BlockResult]]) -> Fit:
         index=join(index_fits, np.stack),
         celltype=join([one.responses for one in flat]),
         celltype_errors=np.concatenate([pack_errors(torch.from_numpy(one.errors), stream.error_bytes) for one in flat]),
-        overall=overall_responses(list(compress(flat, (index.is_asked for index in plan.index))), len(cohort.genes)),
+        overall=overall_responses(
+            list(compress(flat, (genes.reported.any() for genes in gene_fits))), len(cohort.genes)
+        ),
         centring=plan.centring,
         centre=np.empty(0),
         leakage=plan.leakage,
         adjust=settings.adjust,
+        has_spots=cohort.weights is not None,
+        units_of_genes=cohort.units_of_genes,
     )
 
 
 @torch.inference_mode()
-def _index_type(stream: Stream, number: int, blocks: list[BlockResult]) -> tuple[GeneFits, IndexFits, IndexResponses]:
+def _index_type(stream: Stream, number: int, blocks: list[BlockResult]) -> list[TypeFit]:
+    """One, or one for each type in the spots."""
     plan, index, context = stream.plan, stream.plan.index[number], stream.contexts[number]
     totals = join([block.totals for block in blocks])
     genes, in_order = index.fitted, itemgetter(np.argsort(totals.genes))
@@ -81,6 +87,9 @@ def _index_type(stream: Stream, number: int, blocks: list[BlockResult]) -> tuple
         leaked_share=totals.leaked_share.astype(np.float32),
     )
     index_fit = _index_fit(stream.cohort, index.cells, blocks[0].shared, totals)
+    if context.weights is not None:
+        levels = in_order(np.concatenate([block.levels for block in blocks]))  # type: ignore[misc]
+        return list(types_in_spots(stream, gene_fits, index_fit, levels))
     expression, variance = pseudobulk(context, totals, index.pilot)
     flat, intercepts = IndexResponses.of(context, genes, expression), join([block.intercepts for block in blocks])
     if intercepts.estimate.shape[-1]:
@@ -88,7 +97,7 @@ def _index_type(stream: Stream, number: int, blocks: list[BlockResult]) -> tuple
         flat = replace(flat, responses=replace(found, correction=flat.responses.correction))
     else:
         index_fit.variances[:, 0] = variance
-    return gene_fits, index_fit, flat.finished(gene_fits, plan.centring, stream.settings.rules.min_df)
+    return [(gene_fits, index_fit, flat.finished(gene_fits, plan.centring, stream.settings.rules.min_df))]
 
 
 def _contrasts(study: Study) -> pd.DataFrame:

@@ -15,6 +15,7 @@ from spide_scverse._cells.index_cells import IndexCells
 from spide_scverse._cells.survey import sums_of_runs
 from spide_scverse._fit.context import Context, Genes
 from spide_scverse._fit.leakage import CountSource, Piece
+from spide_scverse._fit.parts import MAX_PARTS
 from spide_scverse._fit.plan import PILOT_GENES, Plan
 from spide_scverse._messages import listed
 from spide_scverse._model import Cohort, Resources, Settings, of_kind
@@ -56,6 +57,7 @@ class Stream:
         """For each estimate, or 0 where there is no room."""
         study, n_rows = self.cohort.study, sum(len(index.fitted) for index in self.plan.index)
         n_estimates = n_rows * (1 + len(study.contrasts)) * len(self.settings.sigmas) * len(self.cohort.niches)
+        n_estimates *= 1 if self.cohort.weights is None else MAX_PARTS
         n_bytes = 1 + min(int(study.patient.max()) + 1, MAX_CLUSTERS)
         return n_bytes * (n_estimates * n_bytes <= self.room_for_errors)
 
@@ -87,13 +89,15 @@ class Stream:
             genes = request.genes[part]
             measured = self.plan.measured[:, genes][index.cells.units]
             expected = pd.Series(index.totals[genes], [self.cohort.genes[gene] for gene in genes])
-            work = partial(_work, request.work, genes, measured, expected, complaint)
+            work = partial(_work, request.work, genes, measured, self.plan.gene_totals[:, genes], expected, complaint)
             tasks.append(Task(index.cells.rows, genes, work, context))
         return tasks
 
     def _context(self, cells: IndexCells) -> Context:
         resources, device = self.resources, torch.device(self.resources.device)
-        elements_per_gene = cells.elements_per_gene(len(of_kind(self.cohort.niches, "type")))
+        weights = None if self.cohort.weights is None else self.cohort.weights[cells.rows]
+        n_parts, n_niches = 1 if weights is None else MAX_PARTS, len(of_kind(self.cohort.niches, "type"))
+        elements_per_gene = cells.elements_per_gene(n_parts * n_niches) + (n_parts - 1) * len(cells.rows)
         # A cluster's free memory is not known here.
         size = resources.block_size or block_size(
             elements_per_gene, torch.device("cpu") if resources.client else device
@@ -109,6 +113,7 @@ class Stream:
             cohort.niches,
             n_genes,
             self.error_bytes,
+            weights,
         )
 
 
@@ -116,6 +121,7 @@ def _work[Result](
     work: Callable[[Context, Genes], Result],
     positions: Array,
     measured: Array,
+    by_type: Array,
     expected: pd.Series,
     complaint: str,
     context: Context,
@@ -126,6 +132,8 @@ def _work[Result](
     found = abs(counts).sum(0, float) if context.is_normalised else totals.sum(0)
     if len(changed := expected.index[~np.isclose(found, expected, 1e-4)]):
         raise ValueError(complaint.format(listed(changed)))
-    genes = Genes(positions, measured, counts, next(iter(leaked), None), totals, sum(leaked_totals, 0 * totals))
+    genes = Genes(
+        positions, measured, counts, next(iter(leaked), None), totals, sum(leaked_totals, 0 * totals), by_type
+    )
     size = min(context.block_size, len(positions))
     return shrinking_blocks(lambda size: work(replace(context, block_size=size), genes), size, context.device)

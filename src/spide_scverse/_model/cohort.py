@@ -76,3 +76,5 @@ class Cohort:
     stratum: Array  # (cells,): the intercept, ascending with the unit; none for cells that cannot be index cells
     covariates: Array  # (cells, columns)
     study: Study
+    weights: Array | None = None  # (spots, types). Every spot then has the `cell_type` 0
+    units_of_genes: Array | None = None  # (genes,): the user's value for one count, where they are not counts

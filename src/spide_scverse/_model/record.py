@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from spide_scverse._arrays import Array, membership
+from spide_scverse._arrays import Array, membership, shares
 from spide_scverse._model.method_rules import METHODS, Method
 from spide_scverse._model.niche import Niche, counted_types, names_of
 
@@ -19,6 +19,8 @@ from spide_scverse._model.niche import Niche, counted_types, names_of
 MAX_MODEL_VARIANCE = 100
 # Rates are not known well enough to tell so few own counts from none.
 MAX_LEAKED_SHARE = 0.75
+# A type that is all but absent can be given any level.
+MAX_RELATIVE_LEVEL = 20
 
 
 class Status(IntEnum):
@@ -137,6 +139,26 @@ class Fit:
     centre: Array  # (index, contrasts, bandwidths, niches): the typical gene's estimate, which has been taken off
     leakage: Leakage
     adjust: bool = True  # whether ligands and gradients had the cell types' niches held fixed
+    has_spots: bool = False  # then `n_cells` and `type_cells` sum the types' weights
+    units_of_genes: Array | None = None  # (genes,): the user's value for one count, where they are not counts
+
+    @property
+    def shown_mean(self) -> Array:
+        """Each row's mean count, or its mean value in the user's units."""
+        genes = self.genes
+        return genes.mean_count if self.units_of_genes is None else genes.mean_count * self.units_of_genes[genes.gene]
+
+    @cached_property
+    def relative_levels(self) -> Array:
+        """How many times over each type expresses each row's gene (rows, types), beside the row's index type."""
+        levels = (self.gene_totals / self.type_totals.clip(1e-9)[:, None]).T[self.genes.gene]
+        own = np.take_along_axis(levels, self.index.cell_type[self.genes.index, None], 1)
+        return (levels / own.clip(1e-12)).clip(max=MAX_RELATIVE_LEVEL)
+
+    @cached_property
+    def type_share(self) -> Array:
+        """Each row's share of its gene's counts in all types."""
+        return shares(self.gene_totals.T)[self.genes.gene, self.index.cell_type[self.genes.index]]
 
     @property
     def rules(self) -> Method:

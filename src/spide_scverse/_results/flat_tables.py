@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from spide_scverse._arrays import each_field, labelled
+from spide_scverse._arrays import Array, each_field, labelled
 from spide_scverse._model import Estimates, Fit, Options
 from spide_scverse._results.columns import ALPHA, by_pvalue, contrast_labels, inference_columns
 from spide_scverse._results.leak_doubt import leak_columns
 from spide_scverse._results.one_bandwidth import tested_index_types
 from spide_scverse._results.posterior import Posterior
+from spide_scverse._results.spill import spill_variance
 from spide_scverse._stats.fdr import benjamini_hochberg
 
 # Pseudobulks are means over many cells, so their own tails add nothing.
@@ -21,9 +22,11 @@ TAIL_DF = 1e6
 def celltype_table(fit: Fit, options: Options) -> pd.DataFrame:
     genes, tested = fit.genes, tested_index_types(fit, options)[fit.genes.index]
     names = ["gene", "index", "reported", "background", "mean_count", "detected", "leaked_share"]
-    rows = pd.DataFrame({name: getattr(genes, name) for name in names})[tested]
+    rows = pd.DataFrame({name: getattr(genes, name) for name in names})
+    rows = rows.assign(shown_mean=fit.shown_mean, type_share=fit.type_share)[tested]
     rows["n_samples"] = fit.measured_patients(np.ones(len(fit.units), bool))[tested].astype(int)
-    table = _table(fit, fit.celltype, rows, ["n_samples", "detected", "mean_count", "index"])
+    shown = ["n_samples", "detected", "shown_mean", *["type_share"] * bool(fit.has_spots), "index"]
+    table = _table(fit, fit.celltype, rows, shown, by_type=True).rename(columns={"shown_mean": "mean_count"})
     table.insert(1, "index_type", labelled(table.pop("index").to_numpy(), fit.index_names))
     return table
 
@@ -40,14 +43,15 @@ def overall_table(fit: Fit) -> pd.DataFrame:
     return _table(fit, fit.overall, rows.assign(gene=rows.index, n_types=grouped.size()), ["n_types"])
 
 
-def _table(fit: Fit, responses: Estimates, rows: pd.DataFrame, shown: list[str]) -> pd.DataFrame:
+def _table(fit: Fit, responses: Estimates, rows: pd.DataFrame, shown: list[str], by_type: bool = False) -> pd.DataFrame:
     """`rows` is indexed by position in `responses`."""
     tables = []
     for contrast in range(1, len(fit.contrasts)):
         own = rows[np.isfinite(responses.estimate[rows.index, contrast - 1])]
         found = each_field(responses, itemgetter((own.index, contrast - 1)))
         found = each_field(found, np.float64)
-        columns = _tested(fit, found, own, fit.contrasts["scale"].iloc[contrast])
+        spilled = spill_variance(fit, responses.at(slice(None), [contrast - 1]), True)[own.index, 0] if by_type else 0
+        columns = _tested(fit, found, own, fit.contrasts["scale"].iloc[contrast], spilled)
         named = {
             "gene": labelled(own["gene"].to_numpy(), fit.gene_names),
             "contrast": contrast_labels(fit, contrast, len(own)),
@@ -56,11 +60,11 @@ def _table(fit: Fit, responses: Estimates, rows: pd.DataFrame, shown: list[str])
     return by_pvalue(tables)
 
 
-def _tested(fit: Fit, found: Estimates, rows: pd.DataFrame, scale: float) -> dict[str, Any]:
+def _tested(fit: Fit, found: Estimates, rows: pd.DataFrame, scale: float, spilled: Array | float) -> dict[str, Any]:
     index = rows["index"].to_numpy(int)
     about = {name: rows[name].to_numpy() for name in ("gene", "mean_count", "background")}
     constant = {"niche_type": 0 * index, "tile_variance": 0.0 * index, "tail_df": np.full(len(index), TAIL_DF)}
-    posterior = Posterior.learn(fit, found, about | constant | {"index_type": index})
+    posterior = Posterior.learn(fit, found, about | constant | {"index_type": index}, spilled)
     pvalue, (error, half_width) = posterior.pvalue(), posterior.errors(slice(None), np.full(len(index), ALPHA))
     estimate, qvalue = found.estimate / scale, benjamini_hochberg(np.where(rows["reported"], pvalue, np.nan))
     columns = inference_columns(

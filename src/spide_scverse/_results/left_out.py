@@ -11,6 +11,7 @@ from spide_scverse._model import Exclusion, Fit, FitInfo, Status
 
 COLUMNS = ["kind", "name", "index_type", "niche_type", "contrast", "n_cells", "reason"]
 MOSTLY_LEAKED = "almost no counts of its own: they leaked in from other types"
+FEW_IN_SPOTS = "the type holds too few of its counts, or too few spots have it"
 REASONS = {
     Status.CONSTANT_NICHE: "the niche does not vary",
     Status.EMPTY_ARM: "an arm has fewer than two patients with both types",
@@ -37,7 +38,9 @@ def untested(fit: Fit, asked: Array) -> Iterator[pd.DataFrame]:
     for number, index_type in compress(enumerate(fit.index_names), fit.index_reported):
         rows = (fit.genes.index == number) & fit.genes.reported
         reasons = {
-            "detected in too few cells": np.setdiff1d(np.flatnonzero(asked), fit.genes.gene[rows]),
+            FEW_IN_SPOTS if fit.has_spots else "detected in too few cells": np.setdiff1d(
+                np.flatnonzero(asked), fit.genes.gene[rows]
+            ),
             MOSTLY_LEAKED: fit.genes.gene[rows & fit.is_mostly_leaked],
             "the fit did not converge": fit.genes.gene[rows & ~fit.is_mostly_leaked & ~fit.genes.converged.any(1)],
         }

@@ -86,12 +86,15 @@ def _about_the_fit(fit: Fit, info: FitInfo) -> Iterator[str]:
     )
     by_arm = totals.groupby(np.asarray(arm)).sum()
     rates = ", ".join(f"{rate:.3f} in {level}" for level, rate in (by_arm["leaked"] / by_arm["cells"]).items())
-    yield (f"Share of counts leaked: {rates}." if fit.leakage.is_fitted else "Leakage is not modelled.")
+    if fit.has_spots:
+        yield "These are spots: `n_cells` sums a type's weights, and a type needs 5% of a gene's counts."
+    else:
+        yield f"Share of counts leaked: {rates}." if fit.leakage.is_fitted else "Leakage is not modelled."
     if fit.rules.caution:
         yield fit.rules.caution
     everywhere = [left for left in info.exclusions if left.index_type is None or left.kind == "index type"]
     n_cells = sum(left.n_cells or 0 for left in everywhere if left.kind == "cells")
-    parts = [f"{n_cells:,} cells"] if n_cells else []
+    parts = [f"{n_cells:,} {'spots' if fit.has_spots else 'cells'}"] if n_cells else []
     plurals = {
         "patient": "patients",
         "section": "sections, for a gradient,",

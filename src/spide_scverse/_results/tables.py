@@ -76,8 +76,10 @@ def _triplets(fit: Fit, test: ContrastTest) -> pd.DataFrame:
         "n_bandwidths": np.minimum((agrees & (pvalues < ALPHA)).sum(-1), most),
         "n_samples": np.minimum(fit.index.n_samples[pair], fit.measured_patients(compared)[row]),
         "detected": genes.detected[row],
-        "mean_count": genes.mean_count[row],
+        "mean_count": fit.shown_mean[row],
     }
+    if fit.has_spots:
+        columns["type_share"] = fit.type_share[row]
     if contrast:
         reference = genes.reference_slope[row, contrast - 1, bandwidth, niche] / sd
         columns |= {

@@ -12,6 +12,8 @@ MEAN_SHIFT_STEPS = 30
 SETTLED = 1e-6
 # Of the mode against the mean, for normal estimates.
 EFFICIENCY = 0.65
+# For a regression over genes: its coefficients' prior, and how hard each step weighs down the genes that respond.
+COEFFICIENT_SD, ROBUST_POWERS = 0.05, (1, 1, 1, 2, 2, 2, 2, 2)
 
 
 def typical(estimate: Array, variance: Array, fade: Array = FADE_GENES) -> Array:
@@ -42,3 +44,24 @@ def centre_variance(variance: Array, pair: Array, background: Array, fade: Array
     """The noise that centring adds to each triplet, which no patient's residual shows."""
     share = np.interp(np.bincount(pair, background), fade, (0, 1))
     return (share**2 / (EFFICIENCY * np.bincount(pair, background / variance) + 1e-9))[pair]
+
+
+def explained_by(columns: Array, estimate: Array, variance: Array, background: Array) -> Array:
+    """How far each gene lies from the typical one, by a robust regression over the `background` on some columns."""
+    if estimate.size == 0 or not background.any():
+        return np.zeros(estimate.shape)
+    x = np.column_stack([np.ones(len(columns)), columns - np.median(columns[background], 0)])
+    y, precision = (values[background].reshape(background.sum(), -1) for values in (estimate, 1 / variance))
+    known, own = np.isfinite(y) & np.isfinite(precision), x[background]
+    y, precision, coefficients = (
+        np.where(known, y, 0),
+        np.where(known, precision, 0),
+        np.zeros((y.shape[1], x.shape[1])),
+    )
+    ridge, pairs = np.diag([1, *[COEFFICIENT_SD**-2] * columns.shape[1]]), own[:, None] * own[..., None]
+    for power in ROBUST_POWERS:
+        weight = precision / (1 + (y - own @ coefficients.T) ** 2 * precision / 4) ** power
+        coefficients = np.linalg.solve(np.tensordot(weight.T, pairs, 1) + ridge, ((weight * y).T @ own)[..., None])[
+            ..., 0
+        ]
+    return (x[:, 1:] @ coefficients[:, 1:].T).reshape(estimate.shape)

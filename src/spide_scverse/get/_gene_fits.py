@@ -29,7 +29,7 @@ def gene_fits(data: Data, *, table_key: str | None = None, key: str = "spide") -
         "gene": labelled(genes.gene[row], fit.gene_names),
         "index_type": labelled(genes.index[row], fit.index_names),
         "sigma": fit.sigmas[bandwidth],
-        "mean_count": genes.mean_count[row],
+        "mean_count": fit.shown_mean[row],
         **{name: getattr(genes, name)[row, bandwidth] for name in measures},
     }
     return pd.DataFrame(columns)

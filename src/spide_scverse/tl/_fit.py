@@ -9,9 +9,7 @@ from spide_scverse._data.reading import read_cohort
 from spide_scverse._data.stored import store
 from spide_scverse._data.stored.current import counts_fingerprint
 from spide_scverse._docstrings import documented
-from spide_scverse._fit.driver import fit_cohort
-from spide_scverse._fit.leakage import with_leakage
-from spide_scverse._fit.plan import plan_new_fit
+from spide_scverse._fit.driver import fit_cohort, plan_fit
 from spide_scverse._fit.stream import Stream
 from spide_scverse._model import Compared, DfMethod, FitInfo, Measure, MethodName, Random, Stage1
 
@@ -124,7 +122,8 @@ def fit(
     ridge
         For `"mixed"`: a penalty on the squared fixed slopes, per SD of the niche.
     leakage
-        Whether to correct for the transcripts that cells receive from neighbours of other types.
+        Whether to correct for the transcripts that cells receive from neighbours of other types. For spots: for
+        those that the weights give to the wrong type.
     min_cells
         The cells of an index type that a patient needs in order to contribute to it.
     min_samples
@@ -154,8 +153,7 @@ def fit(
     resources = checked_resources(device, n_jobs, progress, client, block_size)
 
     reading = read_cohort(adata, key, settings, resources.n_jobs)
-    plan = plan_new_fit(reading.cohort, reading.settings, resources.n_jobs)
-    plan = with_leakage(reading.cohort, plan, reading.settings, resources.n_jobs)
+    plan = plan_fit(reading.cohort, reading.settings, resources.n_jobs)
     result = fit_cohort(Stream(reading.cohort, plan, reading.settings, resources, ROOM_FOR_ERRORS))
 
     checksum = counts_fingerprint(plan.library, reading.cohort.size, plan.depth, reading.position)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from spide_scverse._arrays import labelled, shares
 from spide_scverse._cells.kernel import Edge, kernel_sums
 from spide_scverse._data import limits
 from spide_scverse._data.checks.arguments import bandwidths, check_choices, check_positive, check_whole
@@ -11,8 +12,10 @@ from spide_scverse._data.coordinates import read_positions
 from spide_scverse._data.gradients import gradient_niches
 from spide_scverse._data.ligands import Ligands, Sources
 from spide_scverse._data.obs import Data, check_labels, resolve_table, texts
+from spide_scverse._data.sections import read_sections
 from spide_scverse._data.stored import store
-from spide_scverse._data.tissue import niche_fingerprint, piece_codes, read_labels, read_tissue, type_niches
+from spide_scverse._data.tissue import niche_fingerprint, piece_codes, read_tissue, type_niches
+from spide_scverse._data.weights import Typing
 from spide_scverse._docstrings import documented
 from spide_scverse._model import NicheInfo, counted_types, names_of
 from spide_scverse._run.threads import default_threads
@@ -22,9 +25,10 @@ from spide_scverse._run.threads import default_threads
 def niches(
     data: Data,
     *,
-    cluster_key: str,
+    cluster_key: str | None = None,
+    proportions_key: str | None = None,
     library_key: str | None,
-    sigma: float | Sequence[float] = (10, 30, 50, 70),
+    sigma: float | Sequence[float] | None = None,
     gradients: str | Sequence[str] | None = None,
     ligands: Ligands | None = None,
     spatial_key: str = "spatial",
@@ -47,11 +51,15 @@ def niches(
     ----------
     cluster_key
         The column of `obs` with the cell types.
+    proportions_key
+        For spots, in place of `cluster_key`: the key of `obsm` with a DataFrame of proportions or abundances, a column
+        for each type. A type's niche is then its percentage of the spots around. Spots with no weights are left out.
     library_key
         The column of `obs` with the sections: connected pieces of one patient's tissue, such as TMA cores. None says
         that all the cells lie in one section.
     sigma
-        The bandwidths: the kernel's standard deviation in µm, not a radius.
+        The bandwidths: the kernel's standard deviation in µm, not a radius. By default 10, 30, 50 and 70 for cells,
+        and one and two times the distance between spots.
     gradients
         Numeric columns of `obs` to take as niches, such as a distance from `tl.distance` or a stain. Slopes are per
         unit of the column. A score that was made from the tested genes will find those genes.
@@ -72,7 +80,7 @@ def niches(
         index types.
     edge
         Correct for the section's bounding box at each counted cell (`"diggle"`), at the cell whose niche it is
-        (`"uniform"`), or not at all (`"none"`).
+        (`"uniform"`), or not at all (`"none"`). Spots need no correction.
     layer, size_key
         For ligands: the raw counts and each cell's total, as in `tl.fit`.
 
@@ -89,27 +97,34 @@ def niches(
     """
     adata = resolve_table(data, table_key)
     store.check_writable(adata, key)
-    sigmas = bandwidths(sigma)
+    given_sigmas = None if sigma is None else bandwidths(sigma)
     check_positive(um_per_unit=um_per_unit)
     check_whole(1, n_jobs=n_jobs)
     n_jobs = n_jobs or default_threads()
     check_choices(edge=(edge, Edge))
-    cell_type, section = read_labels(adata, cluster_key, library_key)
-    limits.CELL_TYPES.check(len(cell_type.categories), f"obs[{cluster_key!r}]")
-    check_labels(cell_type, cluster_key)
+    typing, section = Typing.read(adata, cluster_key, proportions_key), read_sections(adata, library_key)
+    if cluster_key is not None:
+        limits.CELL_TYPES.check(len(typing.types), f"obs[{cluster_key!r}]")
+        check_labels(labelled(typing.code, typing.types), cluster_key)
+    elif ligands is not None:
+        raise ValueError("A spot does not say which of its cells made a ligand. Leave `ligands` out for spots.")
     check_labels(section, library_key)
-    types = cell_type.categories.tolist()
+    types = typing.types
     niches, gradient_names = type_niches(types, merge), texts(gradients) or []
     limits.GRADIENTS.check(len(gradient_names), "`gradients`")
     positions = read_positions(data, adata, spatial_key, coordinate_system) * um_per_unit
-    tissue = read_tissue(adata, positions, section, cell_type.codes, sigmas, n_jobs)
+    tissue = read_tissue(adata, positions, section, typing, given_sigmas, n_jobs)
     for note in tissue.notes:
         warnings.warn(str(note), stacklevel=2)
 
-    xy, piece = tissue.position[:, :2], piece_codes(tissue.position)
-    counted = np.where(piece >= 0, counted_types(niches, types).argmax(1)[cell_type.codes], -1)
+    xy, piece, sigmas = tissue.position[:, :2], piece_codes(tissue.position), tissue.sigmas
+    counted = np.where(piece >= 0, counted_types(niches, types).argmax(1)[typing.code], -1)
     added, of_gradients = gradient_niches(adata, gradient_names, piece)
-    columns = [kernel_sums(xy, piece, counted[:, None] == np.arange(len(niches)), sigmas, edge, n_jobs)]
+    if typing.weights is None:
+        columns = [kernel_sums(xy, piece, counted[:, None] == np.arange(len(niches)), sigmas, edge, n_jobs)]
+    else:
+        sums = kernel_sums(xy, piece, typing.weights @ counted_types(niches, types), sigmas, "none", n_jobs)
+        columns = [[100 * shares(own) for own in sums]]
     if ligands is not None:
         sources = Sources.of(adata, ligands, niches, counted, layer, size_key, n_jobs)
         columns.append(list(map(sources.by_niche, kernel_sums(xy, piece, sources.amounts, sigmas, edge, n_jobs))))
@@ -129,6 +144,7 @@ def niches(
         types=types,
         niches=niches + added,
         notes=tissue.notes,
-        fingerprint=niche_fingerprint(adata, cluster_key, library_key, source, tissue.position),
+        fingerprint=niche_fingerprint(adata, typing, library_key, source, tissue.position),
+        proportions_key=proportions_key,
     )
     store.write_niches(adata, key, info, tissue.position, values)

@@ -20,6 +20,8 @@ MAX_LATTICE_SPREAD = 1.1
 MAX_SPACING_RATIO = 2.4
 MIN_STEP_BETWEEN_UNITS = 1.5
 MIN_CELLS_FOR_UNITS = 100
+# Spots lie further apart than this, and their distances vary less, even on arrays that were printed by hand.
+MIN_SPOT_PITCH_UM, MAX_SPOT_SPREAD = 30, 1.2
 
 
 def check_finite(positions: Array) -> None:
@@ -53,10 +55,47 @@ def check_positions(positions: Array, sections: dict[str, Array], smallest_sigma
             )
 
 
-def check_scale(spacing: float, sigmas: list[float]) -> None:
-    """Refuse coordinates in which the bandwidths make no sense."""
+def check_cells(quartiles: pd.DataFrame, spacing: float, sigmas: list[float]) -> None:
+    """From each section's quartiles of the distance to the nearest cell, and the median of all."""
+    _check_spread_out(spacing)
+    if spacing > MIN_SPOT_PITCH_UM and _lattices(quartiles)["n_cells"].sum() > quartiles["n_cells"].sum() / 2:
+        raise ValueError(
+            f"These are spots on a lattice, {spacing:.3g} µm apart, and each holds several cells. With one label for "
+            "a spot, most calls would be false. Deconvolve them, and name the weights in obsm with `proportions_key=` "
+            "in place of `cluster_key`. If they are bins of one cell or less, give `um_per_unit`."
+        )
+    _check_same_units(quartiles)
+    _check_scale(spacing, sigmas)
+    _check_not_crowded(quartiles)
+
+
+def check_spots(quartiles: pd.DataFrame, pitch: float, sigmas: list[float]) -> None:
+    _check_spread_out(pitch)
+    _check_same_units(quartiles)
+    if (pitches := _lattices(quartiles)["median"]).max() > MAX_SPOT_SPREAD * pitches.min():
+        raise ValueError(
+            f"Spots lie {pitches.min():.3g} units apart in section {pitches.idxmin()!r}, and {pitches.max():.3g} in "
+            f"{pitches.idxmax()!r}, as they do in the pixels of different scans. Convert each section to µm: Visium's "
+            "spots are 100 µm apart."
+        )
+    if min(sigmas) < pitch / 2 or max(sigmas) > MAX_SIGMA_OVER_SPACING / 10 * pitch:
+        raise ValueError(
+            f"The spots are {pitch:.3g} µm apart, and a bandwidth should be one to a few times that. Leave `sigma` out "
+            "or, if the coordinates are not in µm, give the size of one unit with `um_per_unit=`."
+        )
+
+
+def _lattices(quartiles: pd.DataFrame) -> pd.DataFrame:
+    return quartiles[(quartiles["high"] < MAX_SPOT_SPREAD * quartiles["low"]) & (quartiles["n_cells"] >= 20)]
+
+
+def _check_spread_out(spacing: float) -> None:
     if np.isnan(spacing):
         raise ValueError("No section has two cells at different positions. Check `library_key` and `spatial_key`.")
+
+
+def _check_scale(spacing: float, sigmas: list[float]) -> None:
+    """Refuse coordinates in which the bandwidths make no sense."""
     too_narrow = min(sigmas) < (spacing if spacing > MAX_CELL_SPACING_UM else spacing / 2)
     if too_narrow or max(sigmas) > MAX_SIGMA_OVER_SPACING * spacing:
         # Among random points, the median distance to the nearest is √(ln 2 / (π density)).
@@ -69,7 +108,7 @@ def check_scale(spacing: float, sigmas: list[float]) -> None:
         )
 
 
-def check_same_units(spacing: pd.DataFrame) -> None:
+def _check_same_units(spacing: pd.DataFrame) -> None:
     """`spacing` has each section's quartiles. The `low` one follows cell size more than density."""
     low = spacing["low"][spacing["n_cells"] >= MIN_CELLS_FOR_UNITS].dropna().sort_values()
     steps = low / low.shift()
@@ -83,7 +122,7 @@ def check_same_units(spacing: pd.DataFrame) -> None:
             )
 
 
-def check_not_crowded(spacing: pd.DataFrame) -> None:
+def _check_not_crowded(spacing: pd.DataFrame) -> None:
     """Small bins on a lattice, as of Visium HD, lie closer than cells can. Small sections are judged together."""
     cells = spacing[spacing["high"] > MAX_LATTICE_SPREAD * spacing["low"]]
     crowded = cells["median"] < MIN_CELL_SPACING_UM

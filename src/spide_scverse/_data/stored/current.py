@@ -10,6 +10,7 @@ from spide_scverse._data.obs import fingerprint, text
 from spide_scverse._data.stored import store
 from spide_scverse._data.tissue import niche_fingerprint
 from spide_scverse._data.variables import read_variables
+from spide_scverse._data.weights import Typing
 from spide_scverse._messages import require_known
 from spide_scverse._model import FitInfo, Niche, NicheInfo, Triplet, names_of
 
@@ -18,12 +19,13 @@ def current_niches(adata: AnnData, key: str) -> tuple[NicheInfo, Array]:
     """What the niches were made from, and the cells' positions."""
     info = store.read_niche_info(adata, key)
     arrays = [store.position_key(key), *(store.niche_key(key, sigma) for sigma in info.sigmas)]
-    missing = [name for name in (*arrays, info.spatial_key) if name and name not in adata.obsm]
+    missing = [name for name in (*arrays, info.spatial_key, info.proportions_key) if name and name not in adata.obsm]
     missing += [name for name in (info.cluster_key, info.library_key) if name and name not in adata.obs.columns]
     if missing:
         raise ValueError(f"The niches need {missing[0]!r}, which is gone from the table. Run `tl.niches` again.")
     position = np.asarray(adata.obsm[arrays[0]])
-    if niche_fingerprint(adata, info.cluster_key, info.library_key, info.spatial_key, position) != info.fingerprint:
+    typing = Typing.read(adata, info.cluster_key, info.proportions_key)
+    if niche_fingerprint(adata, typing, info.library_key, info.spatial_key, position) != info.fingerprint:
         raise ValueError(
             "The niches were made for other cells, labels or coordinates: the table has since been subset, relabelled, "
             "moved or concatenated. Run `tl.niches` again. To test some cell types only, keep all the cells and pass "

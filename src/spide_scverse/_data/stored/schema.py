@@ -52,7 +52,8 @@ SCHEMA: dict[type, str] = {
     Leakage: "by_source by_type by_unit from_each is_fitted",
     Fit: """
         method gene_names is_gene type_names sigmas niche_reported units contrasts arms type_cells gene_totals
-        type_totals measured genes index celltype celltype_errors overall centring centre leakage adjust
+        type_totals measured genes index celltype celltype_errors overall centring centre leakage adjust has_spots
+        units_of_genes
     """,
     Results: "options tables inflation flat pvalues",
     Calibration: "table empirical_fdp arguments",

@@ -31,6 +31,7 @@ class PatientEvidence(Evidence):
     fit: GeneFit
     designs: list[UnitDesign]  # the pooled one first
     variance: Tensor  # between units, per column of the evidence
+    levels: Tensor | None = None  # of spots (genes, 2, units, parts): each log level's precision, and that times it
 
     @cached_property
     def weighted(self) -> Weighted:
@@ -58,7 +59,7 @@ class Estimator(ABC):
     def _designs(self, bandwidth: int) -> list[UnitDesign]:
         return self.context.unit_designs(bandwidth)
 
-    def _between_patients(
+    def between_patients(
         self, bandwidth: int, evidence: Evidence, fit: GeneFit, variance: Tensor | None = None
     ) -> PatientEvidence:
         """Unless it is given or known, the pilot sets the variance of slopes between units."""
@@ -66,11 +67,13 @@ class Estimator(ABC):
         failed, designs = (~converged).nonzero()[:, 0], self._designs(bandwidth)
         for values in vars(evidence).values():
             values[failed] = 0
+        n_parts = self.context.n_parts
         if variance is None and self.shared.variances is None:
             pilot = self.context.tensor(self.shared.pilot)
-            variance = slope_variance(evidence.information, evidence.weighted_slopes, designs[0], pilot)
+            by_part = slope_variance(evidence.information, evidence.weighted_slopes, designs[0], pilot)
+            variance = by_part.view(-1, n_parts).quantile(0.5, 1).repeat_interleave(n_parts)
         elif variance is None and self.shared.variances is not None:
-            variance = self.context.tensor(self.shared.variances[bandwidth, 1:])
+            variance = self.context.tensor(self.shared.variances[bandwidth, 1:].repeat(n_parts))
         assert variance is not None
         return PatientEvidence(
             **vars(evidence), fit=fit._replace(converged=converged), designs=designs, variance=variance

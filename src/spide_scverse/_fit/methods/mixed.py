@@ -39,7 +39,7 @@ class Mixed(Estimator):
             fits = self._refit(blocks, fits, variance, designs[0])
         fit = join(fits, torch.cat)
         of_genes = GeneFit(fit.converged, fit.dispersion, fit.working_dispersion)
-        return self._between_patients(bandwidth, fit.evidence(own), of_genes, variance)
+        return self.between_patients(bandwidth, fit.evidence(own), of_genes, variance)
 
     def test(self, evidence: PatientEvidence, design: UnitDesign) -> Contrasts:
         """Wald tests of the intercept and then the niches, with the model's own variances.

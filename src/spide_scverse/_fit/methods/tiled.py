@@ -27,4 +27,4 @@ class Tiled(Estimator):
         evidence = join(parts, torch.cat) if len(parts) > 1 else parts[0]
         evidence = replace(evidence, information=self.context.coupled(evidence.information))
         converged, dispersion = torch.cat([one.converged for one in solutions]), torch.cat([f.dispersion for f in fits])
-        return self._between_patients(bandwidth, evidence, GeneFit(converged, dispersion, torch.ones_like(dispersion)))
+        return self.between_patients(bandwidth, evidence, GeneFit(converged, dispersion, torch.ones_like(dispersion)))

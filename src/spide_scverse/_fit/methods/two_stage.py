@@ -30,7 +30,7 @@ class TwoStage(Estimator):
             fits = [_own_fit(context, block, solution) for block, solution in zip(blocks, solutions, strict=True)]
         fit = join(fits, torch.cat)
         evidence = _one_at_a_time(fit.evidence(own), context.cells.n_niches)
-        return self._between_patients(
+        return self.between_patients(
             bandwidth, evidence, GeneFit(fit.converged, fit.dispersion, fit.working_dispersion)
         )
 
