@@ -6,8 +6,8 @@ from scipy import stats
 
 from spide_scverse._stats.centring import typical
 from spide_scverse._stats.combining import cauchy, inflation
+from spide_scverse._stats.fdr_weights import fdr_weights
 from spide_scverse._stats.moderation import Triplets, VariancePosterior
-from spide_scverse._stats.weights import fdr_weights
 
 
 def null_triplets(n, df=6.0, spread=0.5, seed=0, tail_df=1e12):

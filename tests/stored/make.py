@@ -18,6 +18,7 @@ def first_rows(adata):
     """The start of every stored table, as one long table."""
     tables = {test: spide.get.results(adata, test=test) for test in TESTS}
     tables |= {level: spide.get.results(adata, level=level) for level in ("index", "gene")}
+    tables = {name: table.sort_values("pvalue", kind="stable") for name, table in tables.items()}
     for name in ("calibration", "excluded", "gene_fits", "lambda_by_celltype", "niches", "variance_components"):
         tables[name] = getattr(spide.get, name)(adata)
     return pd.concat({name: table.head(2).astype(object).map(text).melt() for name, table in tables.items()}).droplevel(

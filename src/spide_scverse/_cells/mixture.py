@@ -83,9 +83,9 @@ class Mixture:
         n_pairs = n_parts * (n_parts + 1) // 2
         packed = slabs.zeros(design.upper.shape[1], n_pairs * n_genes)
         for run in slabs.runs(n_parts * n_genes):
-            of_parts = [weighted[run, :, part, None] * self.parts[run, :, part:] for part in range(n_parts)]
+            products = [weighted[run, :, part, None] * self.parts[run, :, part:] for part in range(n_parts)]
             of_columns = by_slab[run, design.upper[0]] * by_slab[run, design.upper[1]]
-            packed.index_add_(0, slabs.group[run], (of_columns @ torch.cat(of_parts, 2).flatten(2)).double())
+            packed.index_add_(0, slabs.group[run], (of_columns @ torch.cat(products, 2).flatten(2)).double())
         of_columns, of_parts = (pair_numbers(n, packed.device).view(n, n) for n in (n_columns, n_parts))
         place = (of_columns[:, None, :, None] * n_pairs + of_parts[:, None]).flatten()
         information = packed.view(len(packed), -1, n_genes).mT.contiguous().index_select(2, place)

@@ -62,7 +62,8 @@ def type_weights(adata: AnnData, info: NicheInfo, name: str) -> Array:
 
 def _read_weights(adata: AnnData, key: str) -> tuple[list[str], Array]:
     require_known([key], adata.obsm, "proportions_key", "the keys of obsm")
-    table = adata.obsm[key].to_memory() if hasattr(adata.obsm[key], "to_memory") else adata.obsm[key]
+    stored = adata.obsm[key]
+    table = stored.to_memory() if hasattr(stored, "to_memory") else stored
     if not isinstance(table, pd.DataFrame):
         raise ValueError(
             f"obsm[{key!r}] does not name its cell types. Store it as "

@@ -88,7 +88,7 @@ def _index_type(stream: Stream, number: int, blocks: list[BlockResult]) -> list[
     )
     index_fit = _index_fit(stream.cohort, index.cells, blocks[0].shared, totals)
     if context.weights is not None:
-        levels = in_order(np.concatenate([block.levels for block in blocks]))  # type: ignore[misc]
+        levels = in_order(np.concatenate([block.levels for block in blocks]))
         return list(types_in_spots(stream, gene_fits, index_fit, levels))
     expression, variance = pseudobulk(context, totals, index.pilot)
     flat, intercepts = IndexResponses.of(context, genes, expression), join([block.intercepts for block in blocks])

@@ -12,7 +12,7 @@ from spide_scverse._results.one_bandwidth import BandwidthTest
 from spide_scverse._run.threads import torch_threads
 from spide_scverse._stats.combining import brown, cauchy, signed_statistic, squared_correlations
 from spide_scverse._stats.fdr import benjamini_hochberg, hierarchical
-from spide_scverse._stats.weights import fdr_weights
+from spide_scverse._stats.fdr_weights import fdr_weights
 
 
 @dataclass(frozen=True)
