@@ -1,0 +1,1 @@
+"""Retest the calls of a fit under other choices."""
