@@ -1,4 +1,4 @@
-"""Analyse the toy cohort, print its top calls and save the λ plot."""
+"""Analyse the toy cohort, print its top calls and write its report."""
 
 import spide_scverse as spide
 
@@ -15,5 +15,5 @@ print("Genes whose slope on a niche differs between responders and non-responder
 shown = [*triplet[:3], "sigma", "estimate", "ci_low", "ci_high", "qvalue", "planted"]
 print(calls[shown].head(10).to_string(index=False, float_format="{:.3g}".format))
 
-spide.pl.lambda_by_celltype(adata).figure.savefig("lambda_by_celltype.png", dpi=150)
-print("\nSaved lambda_by_celltype.png")
+spide.report(adata, "report.html", title="The toy cohort")
+print("\nOpen report.html in a browser.")

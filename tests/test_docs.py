@@ -14,7 +14,8 @@ from matplotlib import pyplot
 import spide_scverse as spide
 
 ROOT = Path(__file__).parents[1]
-PUBLIC = [f"{module}.{name}" for module in spide.__all__ for name in getattr(spide, module).__all__]
+MODULES = [name for name in spide.__all__ if name != "report"]
+PUBLIC = [f"{module}.{name}" for module in MODULES for name in getattr(spide, module).__all__] + ["report"]
 
 
 @pytest.fixture(autouse=True)
@@ -62,8 +63,7 @@ def test_the_planning_example():
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_each_function_is_documented_with_an_example_that_runs(name, toy):
-    module, function = name.split(".")
-    examples = doctest.DocTestParser().get_examples(getattr(getattr(spide, module), function).__doc__)
+    examples = doctest.DocTestParser().get_examples(attrgetter(name)(spide).__doc__)
     source = "".join(example.source for example in examples)
     assert f"spide.{name}(" in source and f"    {name}\n" in (ROOT / "docs/api.md").read_text("utf-8")
     exec(source.replace("n=20", "n=2"), {"spide": spide, "adata": toy.copy()})

@@ -8,6 +8,7 @@ import spide_scverse as spide
 
 SOURCE = Path(spide.__file__).parent
 LAYERS = ["_model", "_run", "_cells", "_stats", "_fit", "_results", "_analyses", "_data", "datasets", "tl", "get", "pl"]
+LAYERS += ["_report", "_cli"]
 
 
 def test_imports_run_downward():

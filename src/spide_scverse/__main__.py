@@ -1,0 +1,4 @@
+from spide_scverse._cli.command import main
+
+if __name__ == "__main__":
+    main()
