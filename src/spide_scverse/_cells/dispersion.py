@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import pandas as pd
 import torch
 
 from spide_scverse._arrays import Array, chunks
@@ -31,8 +32,10 @@ class Histogram:
 
     @classmethod
     def of(cls, counts: Array) -> Self:
-        """From whole numbers (cells, genes). Small ones are tallied, and the few large ones sorted."""
+        """From counts (cells, genes). Small ones are tallied, and the few large ones sorted."""
         n_cells, n_genes = counts.shape
+        if counts.dtype.kind == "f" and (counts != np.floor(counts)).any():
+            return cls._of_fractions(counts)
         n_small = min(int(counts.max(initial=0)) + 1, SMALL_COUNTS)
         table, large = np.zeros(n_small * n_genes, int), [np.empty(0, int)]
         for cells in chunks(n_cells, TALLY_ELEMENTS // n_genes):
@@ -48,6 +51,17 @@ class Histogram:
         rare, times = np.unique(np.hstack(large), return_counts=True)
         count, gene = np.divmod(np.append(small, rare), n_genes)
         return cls(gene, count.astype(float), np.append(table[small], times).astype(float), n_genes, n_cells)
+
+    @classmethod
+    def _of_fractions(cls, values: Array) -> Self:
+        """Each is shared between the whole numbers on either side: the likelihood that random rounding would expect."""
+        (n_cells, n_genes), (cell, gene) = values.shape, np.nonzero(values)
+        below, share = np.divmod(values[cell, gene].astype(float), 1)
+        position, keys = pd.factorize(below.astype(int) * n_genes + gene)
+        parts = np.append(np.bincount(position, 1 - share), np.bincount(position, share))
+        keys, position = np.unique(np.append(keys, keys + n_genes), return_inverse=True)
+        count, gene = np.divmod(keys[keys >= n_genes], n_genes)
+        return cls(gene, count.astype(float), np.bincount(position, parts)[keys >= n_genes], n_genes, n_cells)
 
     def take(self, kept: Array) -> Self:
         """The histogram of the genes in a mask."""

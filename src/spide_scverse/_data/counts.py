@@ -18,6 +18,8 @@ LAZY_ELEMENTS = 2**23
 MIN_CHUNK_GENES = 16
 # Below this share of a piece's genes, it is quicker to pick them out before they are made dense.
 FEW_GENES = 0.1
+# Intensities are read as multiples of this, so that their sums are exact and do not depend on the order of the genes.
+GRAIN = 2.0**-20
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class CountReader:
     dtype: np.dtype[Any] = np.dtype(np.float32)  # noqa: RUF009 - the narrowest that holds the values
     needs_tidying: bool = False  # it stores a zero, or a position twice
     ignored: Array | None = None  # (genes,): columns that are read as zero, whatever they hold
+    unit: Array | None = None  # (genes,): for intensities, the value that is read as one count
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -50,7 +53,7 @@ class CountReader:
                 piece = tidied(sparse.csr_array((values, piece.indices, piece.indptr), piece.shape))
             elif self.needs_tidying:
                 piece = tidied(piece)
-            return function(*span, piece)
+            return function(*span, piece if self.unit is None else _in_units(piece, self.unit[span[1]]))
 
         return in_threads(apply, self._spans(), self.n_jobs)
 
@@ -99,6 +102,11 @@ class CountReader:
             piece.data, piece.indices, piece.indptr = matrix.data[stored], matrix.indices[stored], starts - starts[0]
             return piece
         return matrix[:, genes] if getattr(matrix, "format", None) == "csc" else matrix[cells]
+
+
+def _in_units(piece: sparse.csr_array, unit: Array) -> sparse.csr_array:
+    values = np.ceil(piece.data / (unit * GRAIN)[piece.indices]) * GRAIN
+    return sparse.csr_array((values.astype(np.float32), piece.indices, piece.indptr), piece.shape)
 
 
 def _inside(ascending: Array, span: slice) -> slice:
