@@ -97,7 +97,13 @@ def spillover(args):
         analyse(adata, sigma, measure="intensity", leakage=leakage)
         for test in ("pooled", "condition"):
             called = spide.get.results(adata, test=test, fdr=0.05)
-            yield {"sigma": sigma, "leakage": leakage, "test": test, "calls": len(called), "foreign": len(foreign(called))}
+            yield {
+                "sigma": sigma,
+                "leakage": leakage,
+                "test": test,
+                "calls": len(called),
+                "foreign": len(foreign(called)),
+            }
 
 
 def rescaling(args):
@@ -107,7 +113,12 @@ def rescaling(args):
     for test in ("pooled", "condition"):
         before, after = (spide.get.results(one, test=test).set_index(TRIPLET)["pvalue"] for one in both)
         change = abs(after / before - 1)
-        yield {"test": test, "tests": len(change), "median change in p, ppm": 1e6 * change.median(), "largest": 1e6 * change.max()}
+        yield {
+            "test": test,
+            "tests": len(change),
+            "median change in p, ppm": 1e6 * change.median(),
+            "largest": 1e6 * change.max(),
+        }
 
 
 def simulated(args):

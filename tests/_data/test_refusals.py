@@ -233,7 +233,7 @@ def test_counts_that_are_in_raw_or_nowhere(adata, clean, refuses):
     refuses(fit, niches(adata), "adata.raw.to_adata()")
     assert_same_results(analyse(adata.raw.to_adata()), clean)
     del adata.raw
-    refuses(fit, adata, "original files", "rounded", "two_stage")
+    refuses(fit, adata, "original files", "measure='intensity'", "two_stage")
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,13 @@ def libraries(counts: Counts, is_gene: Array) -> Array:
     return library
 
 
+def balanced_libraries(counts: Counts, is_gene: Array) -> Array:
+    """With each gene over its mean plus 1, so that no one bright channel sets them."""
+    group = np.zeros(counts.shape[0], int)
+    mean = libraries_and_totals(counts, is_gene, group, 1, group)[1][0] / len(group)
+    return libraries(counts, is_gene / (mean + 1))
+
+
 def libraries_and_totals(
     counts: Counts, is_gene: Array, group: Array, n_groups: int, section: Array
 ) -> tuple[Array, Array, Array]:

@@ -30,19 +30,25 @@ class Channels:
 
     powers: Array  # (4, channels): the means of the values, their squares, and so on
     largest: Array  # (channels,)
+    smallest: float
 
     @classmethod
     def of(cls, values: CountReader) -> Self:
-        def look(_: slice, genes: slice, piece: sparse.csr_array) -> tuple[slice, Array, Array]:
+        def look(_: slice, genes: slice, piece: sparse.csr_array) -> tuple[slice, Array, Array, float]:
             data, top = piece.data.astype(float), np.zeros(piece.shape[1])
             np.maximum.at(top, piece.indices, data)
-            return genes, np.stack([np.bincount(piece.indices, data**n, len(top)) for n in (1, 2, 3, 4)]), top
+            return (
+                genes,
+                np.stack([np.bincount(piece.indices, data**n, len(top)) for n in (1, 2, 3, 4)]),
+                top,
+                data.min(initial=0),
+            )
 
-        powers, largest = np.zeros((4, values.shape[1])), np.zeros(values.shape[1])
-        for genes, sums, top in values.map(look):
+        powers, largest, smallest = np.zeros((4, values.shape[1])), np.zeros(values.shape[1]), 0.0
+        for genes, sums, top, bottom in values.map(look):
             powers[:, genes] += sums
-            largest[genes] = np.maximum(largest[genes], top)
-        return cls(powers / values.shape[0], largest)
+            largest[genes], smallest = np.maximum(largest[genes], top), min(smallest, bottom)
+        return cls(powers / values.shape[0], largest, smallest)
 
     @property
     def skew(self) -> Array:

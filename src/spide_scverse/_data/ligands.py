@@ -23,6 +23,10 @@ type Ligands = Mapping[Any, Any] | pd.DataFrame | Iterable[str]
 MIN_MEAN_COUNT = 0.1
 # Of a ligand's share of the counts in the type with most of it. Less could have leaked in from there.
 MIN_SHARE_OF_TOP = 0.5
+ONLY_COUNTS = (
+    "Expected counts, as from proseg or SoupX, can be rounded into that layer. Ligands cannot be taken from proteins' "
+    "intensities: leave `ligands` out, or label the cells that have the ligand as a type of their own."
+)
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ class Sources:
         n_jobs: int,
     ) -> Self:
         """`sender` is each cell's position among the `senders`, or -1."""
-        features, counts = read_features(adata, None), checked_counts(adata, layer, n_jobs)[0]
+        features, counts = read_features(adata, None), checked_counts(adata, layer, n_jobs, otherwise=ONLY_COUNTS)[0]
         library, totals, _ = libraries_and_totals(counts, features.is_gene, sender, len(senders), sender)
         library = library if size_key is None else np.fmax(read_sizes(adata, size_key), library)
         position = {name: number for number, name in enumerate(features.names) if features.is_gene[number]}

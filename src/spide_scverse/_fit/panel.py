@@ -7,6 +7,10 @@ from spide_scverse._stats.centring import FADE_GENES
 
 # With fewer genes, those that respond move the depth, and the typical gene cannot be told from them.
 MIN_GENES = int(FADE_GENES[1])
+# Intensities with at most so many channels get a depth that their responses do not move, in place of centring. The
+# typical marker of so few is itself too noisy to take off.
+MAX_MARKERS = 100
+NO_CENTRING = MAX_MARKERS + np.arange(2)
 # No count where this many were expected is no chance, even in a patient with a tenth of the usual level.
 PLAINLY_MISSING = 50
 # Sections that plainly lack one gene are on another panel, so less will do for the other genes that they all lack.
@@ -33,7 +37,13 @@ def measured_genes(seen: Array, libraries: Array, totals: Array) -> Array:
     return measured
 
 
-def check_enough_genes(n_genes: int) -> None:
+def check_enough_genes(n_genes: int, measure: str = "counts") -> None:
+    if n_genes < MIN_GENES and measure == "intensity":
+        raise ValueError(
+            f"Only {n_genes} channels have values in every section, and it takes {MIN_GENES} to set a cell's depth. "
+            "Keep the whole panel and choose channels with `genes=`, or name a depth with `size_key=`: the cell's area "
+            "for summed intensities, or a column of ones for means."
+        )
     if n_genes < MIN_GENES:
         raise ValueError(
             f"Only {n_genes} genes have counts and are measured in every section, and it takes {MIN_GENES} to set a "

@@ -6,13 +6,21 @@ from zlib import crc32
 
 import numpy as np
 
-from spide_scverse._arrays import Array, cross_table, members
+from spide_scverse._arrays import Array, cross_table, members, middle
 from spide_scverse._cells.index_cells import IndexCells
+from spide_scverse._cells.steady_depth import steady_depth
 from spide_scverse._cells.survey import depths_and_detection, libraries, libraries_and_totals
 from spide_scverse._cells.transfer import Transfer
-from spide_scverse._fit.panel import MIN_GENES, check_enough_genes, counts_outside, measured_genes
+from spide_scverse._fit.panel import (
+    MAX_MARKERS,
+    MIN_GENES,
+    NO_CENTRING,
+    check_enough_genes,
+    counts_outside,
+    measured_genes,
+)
 from spide_scverse._messages import listed
-from spide_scverse._model import Cohort, Exclusion, Leakage, Settings
+from spide_scverse._model import Cohort, Exclusion, Leakage, Settings, of_kind
 from spide_scverse._run.threads import largest_first
 from spide_scverse._stats.centring import FADE_GENES, FADE_PICKED_GENES
 
@@ -94,7 +102,12 @@ def plan_new_fit(cohort: Cohort, settings: Settings, n_jobs: int) -> Plan:
     depth, index_totals, n_detected = depths_and_detection(cohort.counts, index_type, depth_genes / (mean_count + 1))
     depth = (np.where(index_type >= 0, depth, library) if given_depth is None else given_depth) * usable
 
+    are_markers = settings.measure == "intensity" and cohort.is_gene.sum() <= MAX_MARKERS
+    totals_given = cohort.size is not None and settings.measure == "counts"
+
     def plan_index(rows: Array) -> IndexPlan:
+        if are_markers and given_depth is None:
+            _steady_depth(cohort, rows, depth, np.flatnonzero(depth_genes), settings.sigmas)
         cells = IndexCells.of(cohort, rows, depth, settings.sigmas)
         k = cells.cell_type
         with_count, n_measured = n_detected[k] * cohort.is_gene, (len(rows) - unmeasured_cells[k]).clip(1)
@@ -112,7 +125,12 @@ def plan_new_fit(cohort: Cohort, settings: Settings, n_jobs: int) -> Plan:
     if not any(plan.is_asked for plan in plans):
         reasons = "; ".join(f"{left.name}: {left.reason}" for left in exclusions if left.kind == "index type")
         raise ValueError(f"No index type can be fitted ({reasons}). Use coarser types, or lower the thresholds.")
-    size = library if cohort.size is None or cohort.is_normalised else np.fmax(cohort.size, library)
+    size = (
+        np.fmax(cohort.size, library)
+        if cohort.size is not None and totals_given and not cohort.is_normalised
+        else library
+    )
+    centring = FADE_PICKED_GENES if totals_given and given_depth is not None else FADE_GENES
     return Plan(
         index=plans,
         depth=depth,
@@ -120,7 +138,7 @@ def plan_new_fit(cohort: Cohort, settings: Settings, n_jobs: int) -> Plan:
         gene_totals=gene_totals,
         type_totals=by_type_and_unit(size).sum(1),
         measured=measured,
-        centring=FADE_GENES if cohort.size is None or given_depth is None else FADE_PICKED_GENES,
+        centring=NO_CENTRING if are_markers else centring,
         leakage=Leakage(
             np.zeros((2, n_types)), np.ones(n_types), np.ones(n_units), np.zeros((n_types, n_types)), False
         ),
@@ -149,12 +167,22 @@ def _why_unfit(index: IndexPlan, depth_is_own: bool) -> str | None:
 
 def _given_depth(cohort: Cohort, settings: Settings, library: Array, n_genes: int) -> Array | None:
     """Each cell's depth, where the table's own genes cannot set it. Normalised values can do without one."""
+    if settings.measure == "intensity" and cohort.size is not None:
+        return np.nan_to_num(cohort.size)
     if cohort.is_normalised and (cohort.size is not None or n_genes < MIN_GENES):
         return np.ones(len(library)) if cohort.size is None else np.nan_to_num(cohort.size)
     depth = None if cohort.size is None else counts_outside(cohort.size, library, n_genes, settings.size_key)
     if depth is None:
-        check_enough_genes(n_genes)
+        check_enough_genes(n_genes, settings.measure)
     return depth
+
+
+def _steady_depth(cohort: Cohort, rows: Array, depth: Array, markers: Array, sigmas: list[float]) -> None:
+    """Set the depth of one index type's cells, in place."""
+    cells = IndexCells.of(cohort, rows, depth, [sigmas[middle(sigmas)]])
+    niches = np.delete(cells.niches[0].columns, of_kind(cohort.niches, "ligand"), 1)
+    values = cohort.counts.read(cells.rows, markers)
+    depth[cells.rows] = steady_depth(values, cells.unit, cohort.study.patient[cells.units], niches)
 
 
 def _unmeasured(cohort: Cohort, measured: Array) -> Iterator[Exclusion]:

@@ -14,7 +14,7 @@ from spide_scverse._docstrings import documented
 from spide_scverse._fit.leakage import with_leakage
 from spide_scverse._fit.plan import plan_new_fit
 from spide_scverse._fit.stream import Stream
-from spide_scverse._model import Options
+from spide_scverse._model import Measure, Options
 from spide_scverse._results.left_out import left_out, untested
 from spide_scverse._results.losses import lost_triplets
 from spide_scverse._results.tables import triplet_table
@@ -39,6 +39,7 @@ def composition(
     sigma: float | Sequence[float] | None = None,
     layer: str | None = None,
     size_key: str | None = None,
+    measure: Measure = "counts",
     method: CompositionMethod = "moderated",
     leakage: bool = True,
     min_cells: int = 10,
@@ -61,7 +62,7 @@ def composition(
         The design, as in `tl.fit`.
     covariates
         Columns of `obs` with one value per patient or section.
-    index, niche, genes, sigma, layer, size_key, leakage, min_cells, min_samples, min_detected
+    index, niche, genes, sigma, layer, size_key, measure, leakage, min_cells, min_samples, min_detected
         As in `tl.fit`.
     method
         Whether variances are moderated across triplets.

@@ -4,10 +4,10 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from spide_scverse._analyses.regions.compare import RegionRun
-from spide_scverse._cells.survey import libraries
+from spide_scverse._cells.survey import balanced_libraries, libraries
 from spide_scverse._data import limits
 from spide_scverse._data.checks.arguments import check_choices, check_whole, checked_resources, seed_of
-from spide_scverse._data.checks.raw_counts import checked_counts
+from spide_scverse._data.checks.raw_counts import checked_counts, checked_intensities
 from spide_scverse._data.coordinates import read_positions
 from spide_scverse._data.features import read_features
 from spide_scverse._data.obs import Data, check_labels, identifiers, resolve_table, text, texts
@@ -18,7 +18,7 @@ from spide_scverse._data.variables import read_sizes
 from spide_scverse._docstrings import documented
 from spide_scverse._fit.panel import check_enough_genes
 from spide_scverse._messages import listed
-from spide_scverse._model import Comparison, RegionMethod
+from spide_scverse._model import Comparison, Measure, RegionMethod
 from spide_scverse._results.columns import by_pvalue
 from spide_scverse._results.left_out import left_out
 
@@ -37,6 +37,7 @@ def regions(
     genes: str | Sequence[str] | None = None,
     layer: str | None = None,
     size_key: str | None = None,
+    measure: Measure = "counts",
     min_counts: int = 20,
     spatial_key: str = "spatial",
     coordinate_system: str | None = None,
@@ -74,8 +75,10 @@ def regions(
     size_key
         The column of `obs` with the library sizes, to be taken as they are. By default they are the sums of the
         counts, which needs 16 genes, and estimates are relative to the typical gene, except under `"wald"`.
+    measure
+        `"intensity"` takes non-negative values on a linear scale in place of counts, as in `tl.fit`.
     min_counts
-        The counts that a gene needs in the cells compared.
+        The counts that a gene needs in the cells compared. An intensity is counted in units of its channel's noise.
     spatial_key, coordinate_system
         Where the coordinates are, as in `tl.niches`. Their units do not matter.
     rng
@@ -99,7 +102,7 @@ def regions(
     }
     adata = resolve_table(data, table_key)
     store.check_writable(adata, key)
-    check_choices(method=(method, RegionMethod))
+    check_choices(method=(method, RegionMethod), measure=(measure, Measure))
     check_whole(1, min_counts=min_counts, n_blocks=n_blocks)
     if method == "glmm" and sample_key is not None:
         raise ValueError("method='glmm' has no term for patients. Use method='score', or leave `sample_key` out.")
@@ -115,10 +118,13 @@ def regions(
         limits.UNITS.check(len(patient.categories), f"obs[{sample_key!r}]")
         check_labels(patient, sample_key)
         cluster = np.where(section.isna(), -1, patient.codes)
-    counts, _ = checked_counts(adata, layer, resources.n_jobs)
+    if measure == "intensity":
+        counts, add_up = checked_intensities(adata, layer, resources.n_jobs), balanced_libraries
+    else:
+        counts, add_up = checked_counts(adata, layer, resources.n_jobs)[0], libraries
     if size_key is None:
-        check_enough_genes(features.is_gene.sum())
-    size = libraries(counts, features.is_gene) if size_key is None else read_sizes(adata, size_key)
+        check_enough_genes(features.is_gene.sum(), measure)
+    size = add_up(counts, features.is_gene) if size_key is None else read_sizes(adata, size_key)
     reference, covariates = None if reference is None else text(reference), texts(covariates) or []
     cells, variables, exclusions = read_region_cells(adata, groupby, reference, covariates, cluster, size)
     reference = choose_reference(cells["region"], reference, groupby)
@@ -128,6 +134,9 @@ def regions(
     asked, panel = features.asked(texts(genes)), features.is_gene & (size_key is None and method != "wald")
     run = RegionRun(counts, features.names, asked, panel, method, sample_key is None, min_counts, resources, seed)
     tables, not_compared = run.compare_all(comparisons(cells, variables, reference, whole))
+    if counts.unit is not None:
+        for table in tables:
+            table["mean_count"] *= counts.unit[table.index]
     untested = [left for left in not_compared if left.kind == "region"]
     if untested:
         message = f"Regions that cannot be tested: {listed(left.name for left in untested)} ({untested[0].reason})."
