@@ -64,7 +64,7 @@ def test_the_regression_over_genes_matches_statsmodels_and_ignores_true_effects(
     [
         ({}, {}),
         ({"n_types": 8, "n_cells": 500}, {}),
-        ({"n_sections": 2}, {"covariates": ["age", "area"], "method": "sandwich", "within": "subtype"}),
+        ({"n_sections": 2}, {"covariates": "age", "method": "sandwich"}),
         ({"design": "three_groups", "n_samples": 12}, {"reference": "control"}),
         ({"design": "continuous"}, {}),
         ({"design": "paired"}, {"reference": "before"}),
@@ -159,7 +159,7 @@ def in_other_pixels(adata):
 @pytest.mark.parametrize(
     ("step", "message"),
     [
-        (lambda adata: niches(adata, cluster_key="subtype", sigma=150), "lattice.*proportions_key"),
+        (lambda adata: niches(adata, cluster_key="slide", sigma=150), "lattice.*proportions_key"),
         (lambda adata: niches(adata, proportions_key="proportions"), "not both"),
         (lambda adata: niches(adata, **SPOTS | {"sigma": 30}), "100 µm apart"),
         (lambda adata: niches(adata, **SPOTS, ligands=["gene_1"]), "Leave `ligands` out"),

@@ -32,7 +32,9 @@ class Note:
 
     def __str__(self) -> str:
         coding = f"{self.n_levels} levels" if self.n_levels else "a number"
-        return WORDING[self.kind].format(names=listed(self.names), coding=coding, n=self.n_levels, text="".join(self.names))
+        return WORDING[self.kind].format(
+            names=listed(self.names), coding=coding, n=self.n_levels, text="".join(self.names)
+        )
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ MEAN_SHIFT_STEPS = 30
 SETTLED = 1e-6
 # Of the mode against the mean, for normal estimates.
 EFFICIENCY = 0.65
-# For a regression over genes: its coefficients' prior, and how hard each step weighs down the genes that respond.
-COEFFICIENT_SD, ROBUST_POWERS = 0.05, (1, 1, 1, 2, 2, 2, 2, 2)
+# How hard each step of a regression over genes weighs down those that respond.
+ROBUST_POWERS = (0.5, 0.5, 1, 1, 1, 2, 2, 2)
 
 
 def typical(estimate: Array, variance: Array, fade: Array = FADE_GENES) -> Array:
@@ -47,7 +47,10 @@ def centre_variance(variance: Array, pair: Array, background: Array, fade: Array
 
 
 def explained_by(columns: Array, estimate: Array, variance: Array, background: Array) -> Array:
-    """How far each gene lies from the typical one, by a robust regression over the `background` on some columns."""
+    """How far each gene lies from the typical one, by a robust regression over the `background` on some columns.
+
+    Each coefficient has a prior SD of 1.
+    """
     if estimate.size == 0 or not background.any():
         return np.zeros(estimate.shape)
     x = np.column_stack([np.ones(len(columns)), columns - np.median(columns[background], 0)])
@@ -58,10 +61,8 @@ def explained_by(columns: Array, estimate: Array, variance: Array, background: A
         np.where(known, precision, 0),
         np.zeros((y.shape[1], x.shape[1])),
     )
-    ridge, pairs = np.diag([1, *[COEFFICIENT_SD**-2] * columns.shape[1]]), own[:, None] * own[..., None]
     for power in ROBUST_POWERS:
         weight = precision / (1 + (y - own @ coefficients.T) ** 2 * precision / 4) ** power
-        coefficients = np.linalg.solve(np.tensordot(weight.T, pairs, 1) + ridge, ((weight * y).T @ own)[..., None])[
-            ..., 0
-        ]
+        gram = np.stack([own.T * column @ own for column in weight.T]) + np.eye(x.shape[1])
+        coefficients = np.linalg.solve(gram, ((weight * y).T @ own)[..., None])[..., 0]
     return (x[:, 1:] @ coefficients[:, 1:].T).reshape(estimate.shape)
