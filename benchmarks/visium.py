@@ -75,16 +75,16 @@ def planted(args):
     niches = (niches - niches.groupby(real.obs["section"], observed=True).transform("mean")).pipe(lambda x: x / x.std())
     for seed in range(5):
         adata, rng = real.copy(), np.random.default_rng(seed)
-        counts, in_arm = adata.X.toarray(), random_arms(adata, rng)
+        counts, in_arm = sparse.csr_matrix(adata.X).toarray(), random_arms(adata, rng)
         truth = candidates.sample(frac=1, random_state=seed).drop_duplicates("gene").head(80)
         for number, row in enumerate(truth.itertuples()):
-            own = weights[row.index_type].to_numpy()
+            own = weights[row.index_type].fillna(0).clip(0, 1).to_numpy(float)
             odds = row.type_share / (1.001 - row.type_share) * (1 - own.mean()) / own.mean()
             part = own * odds / (own * odds + 1 - own)
             slope = rng.choice([-0.7, 0.7]) * (2 * in_arm - 1 if number % 2 else 1)
             kept = np.exp(slope * niches[row.niche_type].fillna(0).clip(-1.5, 1.5).to_numpy() - 1.05)
             gene = adata.var_names.get_loc(row.gene)
-            counts[:, gene] = rng.binomial(counts[:, gene].astype(int), 1 - part + part * kept.clip(max=1))
+            counts[:, gene] = rng.binomial(counts[:, gene].astype(int), (1 - part + part * kept).clip(0, 1))
         adata.X = sparse.csr_matrix(counts)
         analyse(adata, 200, "sample_id")
         rows += [tally(adata, test, truth.iloc[start::2]) for start, test in enumerate(TESTS)]

@@ -88,7 +88,9 @@ class Mixture:
             packed.index_add_(0, slabs.group[run], (of_columns @ torch.cat(products, 2).flatten(2)).double())
         of_columns, of_parts = (pair_numbers(n, packed.device).view(n, n) for n in (n_columns, n_parts))
         place = (of_columns[:, None, :, None] * n_pairs + of_parts[:, None]).flatten()
-        information = packed.view(len(packed), -1, n_genes).mT.contiguous().index_select(2, place)
+        information = (
+            packed.view(len(packed), -1, n_genes).mT.contiguous().gather(2, place.expand(len(packed), n_genes, -1))
+        )
         information = information.unflatten(2, (n_columns * n_parts, -1))
         score = slabs.total(by_slab @ (self.parts * self.residuals[:, :, None]).flatten(2))
         score = score.view(len(score), -1, n_genes).mT.contiguous()
@@ -109,5 +111,5 @@ def _absorbed(information: Tensor, score: Tensor, n: int, ridge: float) -> tuple
     """Without the first n coefficients."""
     own, cross = information[..., :n, :n], information[..., :n, n:]
     # The second term covers float32 rounding between collinear parts.
-    ratio = torch.linalg.solve_ex(own + (ridge + 1e-6 * own.diagonal(0, -2, -1)).diag_embed(), cross)[0]
+    ratio = torch.linalg.inv_ex(own + (ridge + 1e-6 * own.diagonal(0, -2, -1)).diag_embed())[0] @ cross
     return information[..., n:, n:] - cross.mT @ ratio, score[..., n:] - (score[..., None, :n] @ ratio)[..., 0, :]

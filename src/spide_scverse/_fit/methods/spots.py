@@ -14,6 +14,9 @@ from spide_scverse._fit.methods.estimator import GeneFit, PatientEvidence
 from spide_scverse._fit.methods.tiled import Tiled
 from spide_scverse._fit.parts import parts_of
 
+# So many values at a time stay in a CPU's cache, unless that would leave too few genes to be worth a pass.
+PART_ELEMENTS, MIN_PART_GENES = {"cpu": 2**21, "cuda": 2**40}, 16
+
 
 def spot_evidence(context: Context, genes: Genes, shared: Shared) -> Iterator[PatientEvidence]:
     """At each bandwidth in turn. They share one fit, without the niches."""
@@ -25,7 +28,9 @@ def spot_evidence(context: Context, genes: Genes, shared: Shared) -> Iterator[Pa
     profiles = context.tensor(genes.by_type / exposure.sum(0).clip(1e-9)[:, None]).float()
     laid_out, part = designs[0].slabs.lay_out(exposure).float(), context.tensor(parts_of(genes.by_type))
     found, dispersions = [], []
-    for some in chunks(len(genes.positions), context.block_size):
+    per_gene = cells.elements_per_gene(context.n_tests) + context.n_parts * len(cells.rows)
+    size = min(max(PART_ELEMENTS[context.device.type] // per_gene, MIN_PART_GENES), context.block_size)
+    for some in chunks(len(genes.positions), size):
         block = Block.of(designs[0], genes.counts[:, some])
         mixture = Mixture.of(block, laid_out, profiles[:, some], part[:, some])
         at_each = zip(designs, tiles, strict=True)
