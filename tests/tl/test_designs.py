@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from helpers import analyse, assert_recovered, assert_same_results, by_triplet, planted, simulate
+from helpers import analyse, assert_recovered, assert_same_results, by_triplet, fit, niches, planted, simulate
 
 import spide_scverse as spide
 
@@ -49,6 +49,53 @@ def test_the_reference_sets_the_sign(adata, clean):
     flipped, original = (by_triplet(spide.get.results(of)) for of in (analyse(adata, reference="treated"), clean))
     assert set(flipped.index.get_level_values("contrast")) == {"control - treated"}
     np.testing.assert_allclose(flipped["estimate"], -original["estimate"], atol=1e-4)
+
+
+def test_all_contrasts_are_those_of_each_reference():
+    adata = analyse(simulate(design="three_groups", n_samples=12), contrasts="all")
+    names = {"treated - control", "combined - control", "treated - combined"}
+    assert set(spide.get.results(adata)["contrast"]) == names
+    found, columns = by_triplet(spide.get.results(adata)), ["estimate", "df", "slope_reference", "n_reference"]
+    for reference in ("control", "combined"):
+        alone = spide.get.results(analyse(adata.copy(), reference=reference))
+        alone = by_triplet(alone[alone["contrast"].isin(names)])
+        np.testing.assert_allclose(found.loc[alone.index, columns], alone[columns], atol=2e-3)
+
+    adata.obs["condition"] = adata.obs["condition"].cat.reorder_categories(["combined", "treated", "control"])
+    spide.tl.calibrate(adata, null="labels", n=1, rng=0, progress=False)
+    assert set(spide.get.calibration(adata)["contrast"]) == names
+
+
+def test_all_contrasts_of_an_interaction():
+    adata = simulate(design="paired_groups", n_samples=12, n_cells=300)
+    adata.obs["group"] = np.array(["a", "b", "c"])[adata.obs["patient"].cat.codes // 4]
+    every = analyse(adata.copy(), interaction="group", contrasts="all")
+    assert spide.get.results(every)["contrast"].nunique() == 3
+    alone = by_triplet(spide.get.results(analyse(adata, interaction="group", interaction_reference="b")))
+    found = by_triplet(spide.get.results(every))["estimate"]
+    both = found.index.intersection(alone.index)
+    assert set(both.get_level_values("contrast")) == {"(after - before) in c - (after - before) in b"}
+    np.testing.assert_allclose(found[both], alone["estimate"][both], atol=2e-3)
+
+
+def test_all_contrasts_need_levels_and_not_too_many():
+    adata = niches(simulate(design="continuous", n_samples=30, n_cells=100))
+    adata.obs["arm"] = (adata.obs["patient"].cat.codes // 2).astype(str)
+    for arguments, message in [
+        ({}, "is continuous"),
+        ({"condition": None}, "needs `condition`"),
+        ({"condition": "arm"}, "105 contrasts"),
+        ({"contrasts": "al"}, "'all'"),
+        ({"measure": "intensities"}, "'intensity'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            fit(adata, **{"contrasts": "all"} | arguments)
+
+
+def test_rows_are_in_order_of_qvalue_then_pvalue(clean):
+    table = spide.get.results(clean)
+    assert not table["pvalue"].is_monotonic_increasing
+    assert table.sort_values(["qvalue", "pvalue"], kind="stable").index.is_monotonic_increasing
 
 
 def test_a_continuous_condition_is_per_unit():

@@ -80,7 +80,7 @@ def _to_composition(observed: Array, expected: Array, variance: Array, compositi
     Types compete for space, so more of one changes the ratios of all. But it multiplies only its own row and column of
     the table, which this undoes. A ratio counts as 1 as far as it is noise.
     """
-    ratio = (observed * expected + variance + 1e-30) / (expected**2 + variance + 1e-30)
+    ratio = (observed * expected + variance + 1e-6) / (expected**2 + variance + 1e-6)
     factor = np.ones(ratio.shape[:-1])
     for _ in range(SCALING_STEPS):
         factor = np.sqrt(factor / np.matvec(ratio, factor * composition))

@@ -20,8 +20,8 @@ from spide_scverse._stats.regressions import condition_regression, pooled_regres
 
 # Two types that never meet have a ratio of zero, which has no logarithm and no noise to weigh patients by.
 MIN_RATIO = 0.01
-# Of the variance that shuffles would give. Patients who all happen to have no such neighbours agree too well.
-MIN_SHARE_OF_NOISE = 0.25
+# In pairs of neighbours per patient. Patients who all happen to have no such pair agree too well.
+MIN_ERROR = 0.5
 
 
 @dataclass(frozen=True)
@@ -114,10 +114,10 @@ def _regress(ratio: Array, precision: Array, design: UnitDesign) -> tuple[Array,
     information = torch.tensor(precision * level[:, None])[..., None, None]
     evidence = torch.tensor(precision * ratio)[..., None]
     weighted = weigh(information, evidence, slope_variance(information, evidence, design, torch.arange(len(ratio))))
-    found, weight = across_patients(weighted, design).estimates().at(slice(None), 0), weighted.precision[..., 0, 0]
-    noise = found.model_variance * _mean(weight.numpy() / information[..., 0, 0].numpy().clip(1e-30), weight.numpy())
-    variance = np.maximum(found.variance, MIN_SHARE_OF_NOISE * noise)
-    return found.estimate * level, variance * level**2, found.df, weight.numpy()
+    found = across_patients(weighted, design).estimates().at(slice(None), 0)
+    weight = weighted.precision[..., 0, 0].numpy()
+    least = found.model_variance * _mean(weight * (MIN_ERROR / precision.clip(1)) ** 2, weight)
+    return found.estimate * level, np.maximum(found.variance * level**2, least), found.df, weight
 
 
 def _mean(values: Array, weights: Array) -> Array:

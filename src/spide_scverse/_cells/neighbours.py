@@ -10,7 +10,7 @@ from spide_scverse._arrays import Array, chunks, membership
 from spide_scverse._cells.kernel import NICHES_PER_GRID, section_niches
 
 # The mean kernel sum over the other cells. Below this, the error of the kernel's grid is a visible part of it.
-MIN_NEIGHBOURS = 5e-3
+MIN_NEIGHBOURS = 0.05
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Neighbours:
 
     observed: Array
     expected: Array  # the exact mean over all shuffles
-    variance: Array  # over shuffles, roughly
+    variance: Array  # over shuffles, roughly, and without what comes of a type drawing the more crowded places
 
     @classmethod
     def of(cls, xy: Array, weights: sparse.csr_array, stratum: Array, sigma: float) -> Self:
@@ -43,9 +43,8 @@ class Neighbours:
         expected = mean.T @ links @ mean - scatter(links.diagonal() / (sizes * (sizes - 1)).clip(1))
         spread = scatter(np.full(len(sizes), 1 / n_cells)).diagonal().round(12)
         squares = _over_others(xy, np.ones((n_cells, 1)), sigma / np.sqrt(2)).sum() / 2
-        of_pairs = max(squares - around.mean() ** 2, 0) * np.outer(spread, spread)
-        of_crowding = around.var() * np.outer(spread, weights.sum(0) ** 2 / n_cells)
-        return cls(pairs[:n_types, :n_types].clip(0), expected, of_pairs + of_crowding + of_crowding.T)
+        variance = max(squares - around.mean() ** 2 - 2 * around.var(), 0) * np.outer(spread, spread)
+        return cls(pairs[:n_types, :n_types].clip(0), expected, variance)
 
 
 def _over_others(xy: Array, amounts: Array, sigma: float) -> Array:

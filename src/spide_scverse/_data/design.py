@@ -89,12 +89,12 @@ def _excess_events(units: pd.DataFrame, covariates: list[str], names: dict[str, 
     patients = units.drop_duplicates("sample")
     columns = np.column_stack([np.empty((len(patients), 0)), *covariate_matrices(patients[constant], names).values()])
     event = patients["event"].to_numpy(bool)
-    checks.check_enough_events(event.sum(), columns.shape[1], names["event"])
+    checks.check_enough_events(int(event.sum()), columns.shape[1], names["event"])
     residuals = martingale_residuals(patients["condition"].to_numpy(), event, columns)
     if residuals.std() < MIN_RESIDUAL_SD:
         raise ValueError(
             f"Nothing is left to explain in {names['condition']!r}: the patients' outcomes are all the same, or follow "
-            "from the covariates. Check the times, and leave out any covariate that was made from the outcome."
+            "from the covariates. Check the times, and leave out any covariate that was made from them."
         )
     return residuals[pd.factorize(units["sample"])[0]].round(8)
 

@@ -14,7 +14,7 @@ from spide_scverse._data.obs import check_labels
 from spide_scverse._data.sections import are_spatial_blocks, read_sections
 from spide_scverse._data.tissue import piece_codes
 from spide_scverse._data.variables import is_labels, read_variables
-from spide_scverse._data.weights import type_weights
+from spide_scverse._data.weights import Typing
 from spide_scverse._messages import require_known
 from spide_scverse._model import Niche, NicheInfo, Settings, counted_types, names_of
 
@@ -38,9 +38,13 @@ def checked_design(adata: AnnData, info: NicheInfo, position: Array, settings: S
 
 def read_typed_cells(adata: AnnData, info: NicheInfo, position: Array, design: StudyCells) -> TypedCells:
     rows = np.flatnonzero(design.stratum >= 0)
-    weights = sparse.vstack([sparse.csr_array(type_weights(adata, info, name)[None, rows]) for name in info.types])
+    typing = Typing.read(adata, info.cluster_key, info.proportions_key).in_order(info.types)
+    if typing.weights is None:
+        weights = sparse.eye_array(len(info.types), format="csr")[typing.code[rows]]
+    else:
+        weights = sparse.csr_array(typing.weights[rows], dtype=float)
     places = piece_codes(position)[rows], design.unit[rows], design.stratum[rows]
-    return TypedCells(position[rows, :2], weights.T.tocsr().astype(float), *places)
+    return TypedCells(position[rows, :2], weights, *places)
 
 
 def asked_pairs(types: list[str], niches: list[Niche], settings: Settings) -> pd.DataFrame:

@@ -22,7 +22,7 @@ def relabelled_contrasts(rng: np.random.Generator, study: Study, stratum: Array,
 
     counts = [np.bincount(labels[rows], minlength=2) for rows in members(group)]
     # Swapping two arms only turns the signs round, so it is no new labelling.
-    mirrored = labels.max() == 1 and all(count[0] == count[1] for count in counts)
+    mirrored = bool(labels.max() == 1) and all(count[0] == count[1] for count in counts)
     n_labellings = prod(factorial(count.sum()) // prod(map(factorial, count)) for count in counts) // (1 + mirrored)
 
     def identity(of: Array) -> bytes:

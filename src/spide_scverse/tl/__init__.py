@@ -8,6 +8,7 @@ from spide_scverse.tl._gene_sets import gene_sets
 from spide_scverse.tl._niches import niches
 from spide_scverse.tl._proximity import proximity
 from spide_scverse.tl._regions import regions
+from spide_scverse.tl._sensitivity import sensitivity
 from spide_scverse.tl._spatial_blocks import spatial_blocks
 from spide_scverse.tl._test import test
 
@@ -20,6 +21,7 @@ __all__ = [
     "niches",
     "proximity",
     "regions",
+    "sensitivity",
     "spatial_blocks",
     "test",
 ]

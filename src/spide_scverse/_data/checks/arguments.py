@@ -83,6 +83,8 @@ def _check_design(settings: Settings) -> None:
             raise ValueError(f"`{name}` needs `{needs[name]}`. Give both, or neither.")
         if name in of_levels and "event" in given:
             raise ValueError(f"`{name}` is for a condition with levels, and with `event` it is a time. Leave one out.")
+    if "event" in given and (both := {settings.condition, settings.event} & set(settings.covariates)):
+        raise ValueError(f"{both.pop()!r} is part of the outcome, so it cannot be in `covariates`. Leave it out there.")
 
 
 def _check_method(settings: Settings) -> None:
