@@ -22,6 +22,7 @@ TRIPLET = ["gene", "index_type", "niche_type"]
 LYMPHOCYTES = ["B", "CD3_T", "CD4_T", "CD8_T", "NK", "Treg"]
 COMMON_TYPES = ["Tumor", "Macrophage", "CD8_T", "Mesenchyme", "Other_immune", "CD4_T"]
 PANEL = {"n_genes": 40, "n_types": 6, "n_pooled": 20, "n_condition": 20, "effect": (0.15, 0.25, 0.35), **NUISANCE}
+PROGRAMME = pd.DataFrame({"gene": [f"gene_{n}" for n in range(10)], "index_type": "type_0", "niche_type": "type_1"})
 
 
 def mibi(args):
@@ -127,11 +128,44 @@ def simulated(args):
         "40 proteins, 30% spillover": {"leakage": 0.3},
         "30 dim proteins": {"n_genes": 30, "mean_count": 1, "leakage": 0.15},
         "60 bright proteins": {"n_genes": 60, "mean_count": 200, "leakage": 0.15},
+        "10 of 40 rise together": {"triplets": PROGRAMME, "effect": 0.4, "leakage": 0.1},
     }
     for name, arguments in cases.items():
         cohorts = (spide.datasets.simulate(measure="intensity", **PANEL | arguments, rng=n) for n in range(args.seeds))
         for test, rows in by_test(analyse(adata, measure="intensity") for adata in cohorts):
             yield {"case": name, "test": test, **calls(rows), "λ": inflation(rows.query("truth == 0")["pvalue"])}
+
+
+def fluorescence(args):
+    """No zeros: each channel lies on a noisy background of a third of its mean."""
+    analysed = []
+    for rng in map(np.random.default_rng, range(args.seeds)):
+        adata = spide.datasets.simulate(measure="intensity", **PANEL, mean_count=200, leakage=0.15, rng=rng)
+        adata.X = adata.X.toarray() + np.asarray(adata.X.mean(0)) / 3 * rng.gamma(25, 1 / 25, adata.shape)
+        analysed.append(analyse(adata, measure="intensity"))
+    for test, rows in by_test(analysed):
+        yield {"test": test, **calls(rows), "λ": inflation(rows.query("truth == 0")["pvalue"])}
+
+
+def other_tests(args):
+    """On real values with nothing to find: random arms, and regions that are random halves of each section."""
+    adata, rng, found = mibi(args), np.random.default_rng(0), {"composition": [], "regions": []}
+    spide.tl.niches(adata, cluster_key="cell_type", library_key="section", sigma=30)
+    section, common = adata.obs["section"].cat.codes, {"measure": "intensity", "progress": False}
+    for _ in range(args.splits):
+        spide.tl.composition(split(adata, rng), sample_key="patient", condition="condition", **common)
+        found["composition"].append(spide.get.results(adata, test="composition").query("contrast != 'pooled'"))
+        along = pd.Series((adata.obsm["spatial"] * rng.normal(size=(20, 2))[section]).sum(1), adata.obs_names)
+        adata.obs["half"] = np.where(along > along.groupby(section).transform("median"), "a", "b")
+        spide.tl.regions(adata, groupby="half", library_key="section", sample_key="patient", **common)
+        found["regions"].append(spide.get.results(adata, test="regions"))
+    for test, tables in found.items():
+        with_calls = sum((table["qvalue"] <= 0.05).any() for table in tables)
+        yield {
+            "test": test,
+            "runs with calls": f"{with_calls} of {len(tables)}",
+            "λ": inflation(pd.concat(tables)["pvalue"]),
+        }
 
 
 def fractional(args):
@@ -148,7 +182,7 @@ def fractional(args):
             yield {"measure": measure, "test": test, **calls(rows), "λ": inflation(rows.query("truth == 0")["pvalue"])}
 
 
-SIMULATED, REAL = (simulated, fractional), (splits, planted, spillover, rescaling)
+SIMULATED, REAL = (simulated, fluorescence, fractional), (splits, planted, spillover, rescaling, other_tests)
 
 
 def main():

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from spide_scverse._arrays import Array, labelled
-from spide_scverse._model import Estimates, Fit, counted_types
+from spide_scverse._fit.panel import NO_CENTRING
+from spide_scverse._model import Estimates, Fit, counted_types, of_kind
 from spide_scverse._stats.combining import MEDIAN_CHI_SQUARED
 
 # The SD between genes of what the correction should have been, as a share of it, is learned from the genes that it
@@ -53,7 +54,21 @@ def unseen_leakage(fit: Fit, contrast: int) -> Array:
     leaked = np.average(fit.index.leaked_share, weights=fit.index.n_cells * fit.index_reported[:, None]) * (
         contrast == 0
     )
-    return UNSEEN_SLOPE * np.minimum(leaked * (shares.max(0) / own.clip(1e-12) - 1), 1)
+    unseen = UNSEEN_SLOPE * np.minimum(leaked * (shares.max(0) / own.clip(1e-12) - 1), 1)
+    return np.hypot(unseen, _own_spillover(fit)) if contrast == 0 and _has_markers(fit) else unseen
+
+
+def _has_markers(fit: Fit) -> bool:
+    return fit.units_of_genes is not None and np.array_equal(fit.centring, NO_CENTRING)
+
+
+def _own_spillover(fit: Fit) -> Array:
+    """A protein spills as its place in the cell has it, so the panel's rates may be far from its own.
+
+    The more of it leaked in, the more of its largest correction is in doubt. The rule was chosen on real tissue.
+    """
+    correction = systematic_correction(fit.genes.at(slice(None), 0))[..., of_kind(fit.niches, "type")]
+    return fit.genes.leaked_share * np.nan_to_num(abs(correction)).max((1, 2))
 
 
 def leak_columns(fit: Fit, found: Estimates, leaked_share: Array, scale: Array | float) -> dict[str, Array]:
