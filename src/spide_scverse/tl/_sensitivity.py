@@ -59,7 +59,7 @@ def sensitivity(
     store.check_writable(adata, key)
     check_share(fdr=fdr)
     results, resources = store.read_results(adata, key), checked_resources(device, n_jobs, progress, client)
-    tests = [choose_test(name, results.tables) for name in texts(test) or results.tables]
+    tests = [choose_test(name, results.tables) for name in texts(test) or sorted(results.tables)]
     within, covariates = texts(within) or [], texts(covariates) or []
 
     fitted = read_fitted(adata, key, layer, resources.n_jobs)
