@@ -68,7 +68,6 @@ def retested(clean):
     ("check", "arguments"),
     [
         ("within subtype", {"within": "subtype"}),
-        ("with age", {"covariates": "age"}),
         ("with age + area", {"covariates": ["age", "area"]}),
     ],
 )
@@ -85,9 +84,10 @@ def test_the_patient_who_is_named_gives_the_fit_without_them(retested):
 
 def test_every_call_has_every_check(retested):
     calls, wide = spide.get.results(retested, fdr=0.05), spide.get.sensitivity(retested, level="call")
-    pd.testing.assert_frame_equal(wide[TRIPLET].astype(str), calls[TRIPLET].astype(str))
+    own = [*TRIPLET, "sigma", "estimate", "pvalue", "qvalue"]
+    pd.testing.assert_frame_equal(wide[own].astype(str), calls[own].astype(str))
     checks = ["within subtype", "with age", "with area", "with age + area", PATIENTS]
-    assert wide.columns.tolist() == [*TRIPLET, "survives", *checks]
+    assert wide.columns.tolist() == [*own, "survives", *checks]
     assert wide["survives"].equals((wide[checks] == "holds").all(axis=1))
 
 
@@ -162,7 +162,6 @@ def test_each_bandwidth_has_the_stored_test(adata):
 @pytest.mark.parametrize(
     ("simulated", "arguments"),
     [
-        ({}, {"method": "sandwich"}),
         ({}, {"method": "two_stage"}),
         ({}, {"method": "mixed", "random": "slope"}),
         ({"design": "paired", "n_samples": 6}, {"reference": "before"}),

@@ -37,8 +37,8 @@ def sensitivity(
     - `sigma`, `estimate`, `se`, `ci_low`, `ci_high`, `pvalue`: as in `get.results`, at that one bandwidth.
     - `left_out`: the patient whose absence hurts the call most. The check `"without each patient"` shows that fit.
 
-    For each call: a column per check with its outcome, and `survives`, which is true if the call holds in every check
-    but the bandwidths. An effect need not reach every distance.
+    For each call: its own `sigma`, `estimate`, `pvalue` and `qvalue`; `survives`, which is true if it holds in every
+    check but the bandwidths, since an effect need not reach every distance; and a column per check with its outcome.
 
     Examples
     --------
@@ -48,11 +48,11 @@ def sensitivity(
     adata = resolve_table(data, table_key)
     check_choices(level=(level, Row))
     answer = store.read_answer(adata, key, "sensitivity")
-    retested = json.loads(answer.arguments)["test"]
-    test = choose_test(test, store.read_results(adata, key).tables if test else retested)
+    retested, tables = json.loads(answer.arguments)["test"], store.read_results(adata, key).tables
+    test = choose_test(test, tables if test else retested)
     if test not in retested:
         raise ValueError(f"The calls of the {test} test were not retested. Run `tl.sensitivity` without `test=`.")
     table = answer.table[answer.table["test"] == test].drop(columns="test").reset_index(drop=True)
     labels = table.drop(columns="outcome").select_dtypes("category")
     table = table.assign(**{str(name): values.cat.remove_unused_categories() for name, values in labels.items()})
-    return table if level == "check" else by_call(table)
+    return table if level == "check" else by_call(table, tables[test]["triplet"])

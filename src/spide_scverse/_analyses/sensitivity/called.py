@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from spide_scverse._arrays import Array, members, middle
+from spide_scverse._fit.centres import GENES_TO_UNMIX
 from spide_scverse._fit.plan import drawn_by_name
 from spide_scverse._model import Fit, of_kind
 
@@ -51,7 +52,8 @@ class Needed:
         is_called, is_typical = np.zeros((2, len(genes.gene)), bool)
         for row in (calls.row, np.where(has_sender, in_sender, calls.row)):
             is_called[row] = tests[genes.index[row], calls.contrast, calls.bandwidth, calls.niche] = True
-        n_typical = max(TYPICAL_GENES, 2 * int(fit.centring[1]))
+        # Enough that neither centring nor the spots' correction is held back for want of genes.
+        n_typical = max(TYPICAL_GENES, 2 * int(fit.centring[1]), GENES_TO_UNMIX * fit.has_spots)
         can_be = genes.background & ~fit.is_mostly_leaked & tests.any((1, 2, 3))[genes.index]
         is_typical[drawn_in_each_type(fit, can_be, n_typical)] = True
         if fit.has_spots:

@@ -46,12 +46,15 @@ def sensitivity_table(
     return table.sort_index(kind="stable", ignore_index=True)
 
 
-def by_call(table: pd.DataFrame) -> pd.DataFrame:
-    """From one test's rows, a row per call and a column per check."""
+def by_call(table: pd.DataFrame, triplets: pd.DataFrame) -> pd.DataFrame:
+    """From one test's checks and its results, a row per call and a column per check."""
     call = table.groupby(TRIPLET, sort=False).ngroup()
     survives = (table["survives"] | (table["kind"] == "bandwidth")).groupby(call).all()
     outcomes = {str(name): own["outcome"].set_axis(call[own.index]) for name, own in table.groupby("check")}
-    return table[TRIPLET].drop_duplicates(ignore_index=True).assign(survives=survives, **outcomes)
+    calls = table[TRIPLET].drop_duplicates(ignore_index=True)
+    own = triplets.set_index(TRIPLET)[["sigma", "estimate", "pvalue", "qvalue"]]
+    own = own.reindex(pd.MultiIndex.from_frame(calls)).reset_index(drop=True)
+    return calls.join(own).assign(survives=survives, **outcomes)
 
 
 def _checks(
