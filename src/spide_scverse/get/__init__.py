@@ -6,6 +6,8 @@ from spide_scverse.get._gene_fits import gene_fits
 from spide_scverse.get._lambda_by_celltype import lambda_by_celltype
 from spide_scverse.get._ligand_receptor import ligand_receptor
 from spide_scverse.get._niches import niches
+from spide_scverse.get._patient_slopes import patient_slopes
+from spide_scverse.get._power import power
 from spide_scverse.get._results import results
 from spide_scverse.get._slopes import slopes
 from spide_scverse.get._summary import summary
@@ -18,6 +20,8 @@ __all__ = [
     "lambda_by_celltype",
     "ligand_receptor",
     "niches",
+    "patient_slopes",
+    "power",
     "results",
     "slopes",
     "summary",
