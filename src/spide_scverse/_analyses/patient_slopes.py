@@ -48,7 +48,7 @@ class OwnSlopes:
         self.context, self.genes, self.first = group.context, genes, group.niches.start
         self.shared = group.part_of(Shared(recorded.variances[[bandwidth]]))
         self.centre, self.sd = recorded.centre[:, bandwidth, group.niches], recorded.sd[bandwidth, group.niches]
-        self.columns = np.tile(np.arange(-len(self.sd), 0), (len(genes.positions), 1))
+        self.columns = self.context.evidence_columns(genes)
 
     @cached_property
     def evidence(self) -> PatientEvidence:

@@ -15,7 +15,7 @@ from spide_scverse._results.leak_doubt import doubted
 from spide_scverse._results.planned import Pilot, has_groups
 from spide_scverse._results.testing import ContrastTest
 from spide_scverse._stats.combining import MIN_PVALUE, cauchy, signed_statistic
-from spide_scverse._stats.weights import SHARE, fdr_weights
+from spide_scverse._stats.fdr_weights import SHARE, fdr_weights
 
 # They leave the power with an error of at most 0.005.
 DRAWS = 10_000

@@ -9,6 +9,7 @@ from spide_scverse.get._niches import niches
 from spide_scverse.get._patient_slopes import patient_slopes
 from spide_scverse.get._power import power
 from spide_scverse.get._results import results
+from spide_scverse.get._sensitivity import sensitivity
 from spide_scverse.get._slopes import slopes
 from spide_scverse.get._summary import summary
 from spide_scverse.get._variance_components import variance_components
@@ -23,6 +24,7 @@ __all__ = [
     "patient_slopes",
     "power",
     "results",
+    "sensitivity",
     "slopes",
     "summary",
     "variance_components",
