@@ -29,6 +29,13 @@ def proximity(adata, niche_arguments=None, **arguments):
     return spide.get.results(adata, test="proximity").astype(dict.fromkeys(PAIR, str)).set_index(PAIR).sort_index()
 
 
+def mixed_tissue(**arguments):
+    """Eight types in equal shares, at random."""
+    adata = tissue(**arguments)
+    adata.obs["cell_type"] = np.random.default_rng(0).choice([f"type_{k}" for k in range(8)], adata.n_obs)
+    return adata
+
+
 def attract(adata, chance):
     """Move cells of type_2 beside cells of type_1, each with its chance."""
     rng, xy, types = np.random.default_rng(0), adata.obsm["spatial"], adata.obs["cell_type"].to_numpy()
@@ -97,7 +104,7 @@ DESIGNS = {
 @pytest.mark.parametrize("design", DESIGNS)
 def test_planted_attraction_is_found_in_each_design(design):
     arguments, dose = DESIGNS[design]
-    adata = shuffled(tissue(design=design, n_samples=15, n_types=6))
+    adata = mixed_tissue(design=design, n_samples=21)
     table = proximity(attract(adata, dose(adata.obs)), **arguments)
     for contrast, own in table.drop("pooled").groupby("contrast"):
         found = own.loc[contrast, "type_1", "type_2"]
@@ -106,22 +113,22 @@ def test_planted_attraction_is_found_in_each_design(design):
 
 
 def test_attraction_in_all_patients_is_pooled():
-    table = proximity(attract(shuffled(tissue(n_samples=12, n_types=6)), 0.8))
+    table = proximity(attract(mixed_tissue(n_samples=12), 0.8))
     assert table["stat"].idxmax()[0] == "pooled" and set(table["stat"].idxmax()[1:]) == {"type_1", "type_2"}
     assert table.loc["pooled", "type_1", "type_2"]["qvalue"] < 0.05 < table.loc["treated - control", "qvalue"].min()
 
 
 def test_attraction_that_goes_with_early_events():
-    adata = shuffled(tissue(design="continuous", n_samples=24, n_types=6))
+    adata = mixed_tissue(design="continuous", n_samples=16)
     adata.obs["time"], adata.obs["died"] = 3 - adata.obs["condition"], adata.obs["patient"].cat.codes % 4 > 0
     table = proximity(attract(adata, 0.5 * adata.obs["condition"]), condition="time", event="died")
     assert table.loc["hazard of died", "type_1", "type_2"]["stat"] > 2
 
 
 def test_abundance_alone_is_not_called(monkeypatch):
-    adata = tissue(n_samples=100, n_cells=400, composition=1, rng=3)
-    share = pd.crosstab(adata.obs["condition"], adata.obs["cell_type"], normalize="index")
-    assert (share.max() > 1.5 * share.min()).any()
+    adata = tissue(n_samples=100, n_cells=600)
+    thinned = (adata.obs["condition"] == "treated") & (adata.obs["cell_type"] == "type_0")
+    adata = adata[~thinned | (np.arange(adata.n_obs) % 4 == 0)].copy()
     assert proximity(adata).loc["treated - control", "qvalue"].min() > 0.05
     with monkeypatch.context() as without_standardising:
         without_standardising.setattr(pair_ratios, "_to_composition", lambda *_: 1)
