@@ -14,7 +14,7 @@ from spide_scverse._cells.evidence import INTERCEPT_RIDGE, NUISANCE_RIDGE, Evide
 from spide_scverse._cells.packed import pair_numbers
 
 # The evidence takes up what is left of the levels, so their fit need not go far.
-EM_STEPS = 15
+EM_STEPS = 10
 # A type with fewer counts than this in a stratum has much the same share of the gene as in the cohort.
 PRIOR_COUNTS = 5
 # The dispersion only sets weights, so it is taken by moments, from this start.

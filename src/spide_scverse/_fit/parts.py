@@ -4,8 +4,8 @@ import numpy as np
 
 from spide_scverse._arrays import Array, shares
 
-# The algebra costs the cube of the parts, and a sixth type rarely holds enough of a gene.
-MAX_PARTS = 6
+# The algebra costs the cube of the parts, and the fifth type rarely holds enough of a gene to show an effect.
+MAX_PARTS = 5
 # With less, errors in the weights of the other types would outweigh the type's own counts.
 MIN_SHARE = 0.05
 

@@ -12,15 +12,20 @@ SCORING_STEPS = ((32, 100), (64, 4), (256, 4))
 FIRST_VARIANCE, MAX_VARIANCE = 1e-3, 10
 
 
-def slope_variance(information: Tensor, weighted_slopes: Tensor, design: UnitDesign, genes: Tensor) -> Tensor:
-    """The variance of each niche's slope between units, shared by these genes, with each one's influence capped."""
+def slope_variance(
+    information: Tensor, weighted_slopes: Tensor, design: UnitDesign, genes: Tensor, n_parts: int = 1
+) -> Tensor:
+    """The variance of each niche's slope between units, shared by these genes, with each one's influence capped.
+
+    The parts of a spot share it too, so fewer genes will do.
+    """
     variance = information.new_full(information.shape[-1:], FIRST_VARIANCE)
     free = torch.ones_like(variance, dtype=torch.bool)
     genes = genes[information.diagonal(0, -2, -1).sum((1, 2))[genes].argsort()]
     for n_genes, cap in SCORING_STEPS:
-        some = genes[:: max(len(genes) // n_genes, 1)]
+        some = genes[:: max(len(genes) // max(n_genes // n_parts, 16), 1)]
         variance = scoring_step(information, weighted_slopes, design, some, variance, free, cap)
-    return variance
+    return variance.view(-1, n_parts).quantile(0.5, 1).repeat_interleave(n_parts)
 
 
 def scoring_step(

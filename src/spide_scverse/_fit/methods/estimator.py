@@ -70,8 +70,7 @@ class Estimator(ABC):
         n_parts = self.context.n_parts
         if variance is None and self.shared.variances is None:
             pilot = self.context.tensor(self.shared.pilot)
-            by_part = slope_variance(evidence.information, evidence.weighted_slopes, designs[0], pilot)
-            variance = by_part.view(-1, n_parts).quantile(0.5, 1).repeat_interleave(n_parts)
+            variance = slope_variance(evidence.information, evidence.weighted_slopes, designs[0], pilot, n_parts)
         elif variance is None and self.shared.variances is not None:
             variance = self.context.tensor(self.shared.variances[bandwidth, 1:].repeat(n_parts))
         assert variance is not None
