@@ -25,6 +25,7 @@ CASES = {
     "cells, 6 v 6": {"leakage": 0.05},
     "cells, 4 v 4": {"leakage": 0.05, "n_samples": 8},
     "cells, a tenth of labels wrong": {"leakage": 0.05, "wrong": 0.1},
+    "cells, borders a tenth off": {"leakage": 0.05, "border": 0.6},
     "intensities": {"measure": "intensity", "n_genes": 60, "n_pooled": 8, "n_condition": 8},
     "spots": {"spots": True, "n_cells": 600, "mean_count": 2},
 }
@@ -41,15 +42,17 @@ def around(adata, values, n):
     return means
 
 
-def with_artefacts(adata, rng, wrong=0, n=N_ARTEFACTS):
+def with_artefacts(adata, rng, wrong=0, border=0.5, n=N_ARTEFACTS):
     """Lower some genes in one subtype and some in one domain: in all patients, or in the treated alone.
 
     The subtype follows type_0's niche, and the domain is where type_1 is common. `var["artefact"]` names the column.
+    The labels can be `wrong` in a share of the cells, or put the domain's `border` at another quantile.
     """
     obs, is_spots = adata.obs, "proportions" in adata.obsm
     rich = adata.obsm["true_proportions"]["type_1"] if is_spots else obs["cell_type"] == "type_1"
     density = pd.Series(around(adata, rich.to_numpy(float), 12 if is_spots else 150), obs.index)
-    levels = {"domain": density.groupby(obs["section"]).rank(pct=True) > 0.5}
+    rank = density.groupby(obs["section"]).rank(pct=True)
+    levels = {"domain": rank > 0.5}
     levels |= {} if is_spots else {"subtype": obs["subtype"] == "b"}
     free = iter(rng.permutation(np.flatnonzero(~adata.var_names.isin(adata.uns["truth"]["gene"]))))
     values, artefact = sparse.csr_array(adata.X).toarray(), np.full(adata.n_vars, "", object)
@@ -59,7 +62,8 @@ def with_artefacts(adata, rng, wrong=0, n=N_ARTEFACTS):
             at, artefact[genes] = np.ix_(lowered, genes), name
             is_counts = np.issubdtype(values.dtype, np.integer)
             values[at] = rng.binomial(values[at], LOWERED_TO) if is_counts else values[at] * LOWERED_TO
-        obs[name] = np.where(is_low ^ (rng.random(len(obs)) < wrong), "low", "high")
+        labelled = rank > border if name == "domain" else is_low
+        obs[name] = np.where(labelled ^ (rng.random(len(obs)) < wrong), "low", "high")
     adata.X, adata.var["artefact"] = values, artefact
     return adata
 
@@ -76,10 +80,10 @@ def judged(adata):
 def planted(args):
     for case, arguments in CASES.items():
         arguments, tables = dict(arguments), []
-        wrong = arguments.pop("wrong", 0)
+        errors = arguments.pop("wrong", 0), arguments.pop("border", 0.5)
         for seed in range(args.seeds):
             adata = spide.datasets.simulate(**COHORT | arguments, rng=seed)
-            with_artefacts(adata, np.random.default_rng(seed), wrong)
+            with_artefacts(adata, np.random.default_rng(seed), *errors)
             if arguments.get("spots"):
                 spide.tl.niches(adata, proportions_key="proportions", library_key="section", sigma=150)
                 spide.tl.fit(adata, sample_key="patient", condition="condition", progress=False)
