@@ -1,6 +1,5 @@
 """Colour patients by their condition."""
 
-from textwrap import fill
 from typing import Any
 
 import pandas as pd
@@ -8,21 +7,24 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize, to_hex
+from matplotlib.lines import Line2D
 
 from spide_scverse._data.obs import labels
 from spide_scverse._data.stored import store
 from spide_scverse.pl import _style as style
+from spide_scverse.pl._legend import Legend, add_colour_bar, add_legend
 
 
-def colour_by_arm(ax: Axes, adata: AnnData, key: str, units: pd.DataFrame) -> pd.DataFrame:
+def colour_by_arm(ax: Axes, adata: AnnData, key: str, units: pd.DataFrame, legend: Legend = True) -> pd.DataFrame:
     """The units in order of arm, with a `colour` and a `line` style each. Adds the legend or the colour bar."""
     settings = store.read_fit_info(adata, key).settings
     if settings.condition is None:
         return units.assign(colour=style.DOWN, line="-")
-    if not store.read_fit(adata, key).contrasts["has_arms"].any():
+    if is_continuous(adata, key):
         amount = units["condition"].astype(str).astype(float)
         scale = ScalarMappable(Normalize(amount.min(), amount.max()), "viridis")
-        ax.figure.colorbar(scale, ax=ax, label=settings.condition, shrink=0.7)
+        label = settings.condition if settings.event is None else f"{settings.event}: events less those expected"
+        add_colour_bar(ax, scale, label, legend)
         colour = [to_hex(rgba) for rgba in scale.to_rgba(amount.to_numpy())]
         return units.assign(colour=colour, line="-").loc[amount.sort_values().index]
 
@@ -36,8 +38,14 @@ def colour_by_arm(ax: Axes, adata: AnnData, key: str, units: pd.DataFrame) -> pd
         line=[["-", "--", ":", "-."][k % 4] for k in units["kind"]],
     )
     handles = []
-    for arm in units.drop_duplicates(["kind", "order"]).itertuples():
-        name = f"{arm.condition}, {arm.group}" if "group" in units else str(arm.condition)
-        handles += ax.plot([], [], color=arm.colour, linestyle=arm.line, label=fill(name, 22))
-    style.legend_beside(ax, handles)
+    for arm in units.drop_duplicates(["kind", "order"]).to_dict("records"):
+        name = f"{arm['condition']}, {arm['group']}" if "group" in units else str(arm["condition"])
+        handles.append(Line2D([], [], color=arm["colour"], ls=arm["line"], lw=style.line(ax, 1), label=name))
+    add_legend(ax, handles, legend)
     return units
+
+
+def is_continuous(adata: AnnData, key: str) -> bool:
+    """Whether the condition is an amount or survival, and so has no arms."""
+    has_condition = store.read_fit_info(adata, key).settings.condition is not None
+    return has_condition and not store.read_fit(adata, key).contrasts["has_arms"].any()

@@ -1,5 +1,3 @@
-from textwrap import fill
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -9,9 +7,12 @@ from spide_scverse._data.checks.arguments import check_whole
 from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.stored import store
 from spide_scverse.pl import _style as style
+from spide_scverse.pl._legend import Legend, add_colour_bar, is_narrow
+from spide_scverse.pl._room import room
 from spide_scverse.pl._rows import Names, chosen_rows
 
 TRIPLET = ["gene", "index_type", "niche_type", "contrast"]
+ROWS = 15
 
 
 @style.plot(after="tl.test")
@@ -23,7 +24,8 @@ def bandwidths(
     gene: Names = None,
     index: Names = None,
     niche: Names = None,
-    n: int = 15,
+    n: int | None = None,
+    legend: Legend = True,
     ax: Axes | None = None,
     table_key: str | None = None,
     key: str = "spide",
@@ -37,7 +39,7 @@ def bandwidths(
     gene, index, niche
         Choose among these only.
     n
-        How many triplets to draw.
+        How many triplets to draw; by default 15, or as many as have room.
 
     Returns
     -------
@@ -52,26 +54,27 @@ def bandwidths(
     table, title = chosen_rows(get.results(adata, test=test, key=key), contrast, gene=gene, index=index, niche=niche)
     if table.empty:
         return style.nothing_to_draw(ax, "No such triplet was tested")
-    sigmas, top = store.read_fit_info(adata, key).settings.sigmas, table.head(n)
-    by_sigma = (get.results(adata, test=test, sigma=sigma, key=key) for sigma in sigmas)
+    sigmas, top = store.read_fit_info(adata, key).settings.sigmas, table.head(n or ROWS)
+    labels = [f"{row.gene}{'†' * bool(row.leak_suspect)} {style.describe(row)}" for row in top.itertuples()]
+    ax, labels = style.axes_with_rows(ax, labels, 1.6 + max(0.55 * len(sigmas), 2), keep_all=n is not None)
+    top, by_sigma = top.head(len(labels)), (get.results(adata, test=test, sigma=sigma, key=key) for sigma in sigmas)
     stat = np.column_stack([_statistics(top, rows) for rows in by_sigma])
-    labels = [fill(f"{row.gene}{'†' * bool(row.leak_suspect)} {style.describe(row)}", 55) for row in top.itertuples()]
-    per_row = 0.1 + 0.14 * max(label.count("\n") + 1 for label in labels)
-    ax = style.axes(ax, 1.6 + max(0.55 * len(sigmas), 2) + style.width_of(labels), 1.5 + per_row * max(len(top), 4))
 
     largest = np.nanmax(np.abs(stat))
-    image = ax.imshow(stat, cmap="RdBu_r", vmin=-largest, vmax=largest, aspect="auto")
-    for row, column in zip(*np.nonzero(np.isfinite(stat)), strict=True):
+    image = ax.imshow(stat, cmap="RdBu_r", vmin=-largest, vmax=largest, aspect="auto", interpolation="none")
+    has_numbers = bool(0.4 * room(ax)[0] / len(sigmas) > 2.3 * style.font().get_size())
+    for row, column in np.argwhere(np.isfinite(stat) & has_numbers):
         colour = "white" if abs(stat[row, column]) > 0.6 * largest else "black"
-        label = f"{stat[row, column]:.1f}".replace("-", "−")
-        ax.text(column, row, label, ha="center", va="center", size="small", color=colour)
-    ax.figure.colorbar(image, ax=ax, label="Signed statistic", shrink=0.7)
+        label = f"{stat[row, column]:.{int(abs(stat[row, column]) < 9.95)}f}".replace("-", "−")
+        ax.text(column, row, label, ha="center", va="center", font=style.font(), color=colour)
+    numbers_suffice = has_numbers and is_narrow(ax)
+    add_colour_bar(ax, image, "Signed statistic", False if numbers_suffice else legend)
     ax.set_xticks(range(len(sigmas)), [f"{sigma:g}" for sigma in sigmas])
-    ax.set_yticks(range(len(labels)), labels, fontsize="small")
+    style.name_rows(ax, labels)
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
     ax.set_xlabel("Bandwidth σ (µm)" + f"\n† {style.SUSPECT}" * bool(top["leak_suspect"].any()))
-    style.set_title(ax, title, letters=32)
+    style.set_title(ax, title + ": signed statistic" * numbers_suffice)
     return ax
 
 

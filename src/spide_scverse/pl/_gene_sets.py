@@ -1,5 +1,3 @@
-from textwrap import fill
-
 import numpy as np
 from matplotlib.axes import Axes
 
@@ -8,7 +6,10 @@ from spide_scverse._data.checks.arguments import check_share, check_whole
 from spide_scverse._data.obs import Data
 from spide_scverse._messages import require_known
 from spide_scverse.pl import _style as style
+from spide_scverse.pl._legend import Legend, add_legend, is_narrow
 from spide_scverse.pl._rows import Names, chosen_rows
+
+ROWS = 12
 
 
 @style.plot(after="tl.gene_sets")
@@ -20,7 +21,9 @@ def gene_sets(
     index: Names = None,
     niche: Names = None,
     fdr: float = 0.05,
-    n: int = 12,
+    n: int | None = None,
+    marker_size: float | None = None,
+    legend: Legend = True,
     ax: Axes | None = None,
     table_key: str | None = None,
     key: str = "spide",
@@ -34,11 +37,11 @@ def gene_sets(
     index, niche
         Choose among these types only.
     n
-        How many rows to draw.
+        How many rows to draw; by default 12, or as many as have room.
 
     Returns
     -------
-    The Axes, with what `get.results(test="gene_sets")` returns.
+    The Axes, with what `get.results(test="gene_sets")` returns. A set's number of genes follows its name.
 
     Examples
     --------
@@ -54,23 +57,23 @@ def gene_sets(
     table, title = chosen_rows(table[table["test"] == test], contrast, index=index, niche=niche)
     if table.empty:
         return style.nothing_to_draw(ax, "No set was tested in these types")
-    top = table.head(n)
-    labels = [
-        f"{fill(f'{row.gene_set} ({row.n_genes} genes)', 55)}\n{fill(style.describe(row), 55)}"
-        for row in top.itertuples()
-    ]
-    per_row = 0.1 + 0.14 * max(label.count("\n") + 1 for label in labels)
-    ax = style.axes(ax, 4.4 + style.width_of(labels), 1.3 + per_row * max(len(top), 2))
+    top = table.head(n or ROWS)
+    labels = [f"{row.gene_set} ({row.n_genes})\n{style.describe(row)}" for row in top.itertuples()]
+    ax, labels = style.axes_with_rows(ax, labels, 4.4, keep_all=n is not None)
+    top = top.head(len(labels))
 
-    y, called = np.arange(len(top)), top["qvalue"] <= fdr
+    y, called, size = np.arange(len(top)), top["qvalue"] <= fdr, style.marker(ax, 0.85, marker_size)
     colour = np.where(called, np.where(top["estimate"] > 0, style.UP, style.DOWN), "0.6").tolist()
-    ax.hlines(y, top["ci_low"], top["ci_high"], colour, linewidth=1.2)
-    ax.scatter(top["estimate"], y, s=24, c=colour, zorder=3)
-    ax.axvline(0, color="0.3", linewidth=1, zorder=1)
+    ax.hlines(y, top["ci_low"], top["ci_high"], colour, linewidth=style.line(ax, 0.8))
+    ax.scatter(top["estimate"], y, s=size**2, c=colour, linewidths=0, zorder=3)
+    style.mark(ax, 0)
     style.label_rows(ax, labels)
-    style.label_rows_beside(ax, [f"q = {qvalue:.2g}" for qvalue in top["qvalue"]])
+    if not is_narrow(ax):
+        style.label_rows_beside(ax, [f"q = {qvalue:.2g}" for qvalue in top["qvalue"]])
+    if called.any() and not called.all():
+        add_legend(ax, [style.symbol(f"q > {fdr:g}", size, "0.6")], legend, beside=False)
     ax.set_xlabel("Mean statistic, less that of other genes")
     style.set_title(
-        ax, title, "flat response" * (test == "celltype"), "" if called.any() else f"no call at q ≤ {fdr:g}", letters=38
+        ax, title, "flat response" * (test == "celltype"), "" if called.any() else f"no call at q ≤ {fdr:g}"
     )
     return ax

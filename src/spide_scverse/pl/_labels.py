@@ -1,40 +1,55 @@
 """Labels that keep clear of each other and of the points."""
 
-from itertools import product
-from typing import Any
-
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.text import Annotation, Text
 
 from spide_scverse._arrays import Array
+from spide_scverse.pl import _style as style
+from spide_scverse.pl._room import when_drawn
 
-# In points: the gaps to try between a label and its point, and the room around each.
-DISTANCES = (7, 16, 28, 42, 60, 80, 105, 135)
+# In letter heights: the gaps to try between a label and its point, and the room around each.
+DISTANCES = np.array([0.7, 1.5, 2.5, 4, 6, 8, 11, 15])
+MARGIN = 0.25
 DIRECTIONS = 16
-MARGIN = 2
-TEXT: dict[str, Any] = {"textcoords": "offset points", "ha": "center", "va": "center", "size": "x-small"}
+LINE_STEPS = np.linspace(0, 1, 16)[:, None]
 
 
 def label_points(ax: Axes, points: Array, labels: list[str], others: Array) -> None:
-    """Put each label at the nearest free place. One that finds none is left out."""
-    ax.figure.get_figure(root=True).draw_without_rendering()
-    per_point, frame = ax.figure.dpi / 72, ax.get_window_extent()
-    taken = [np.append(at - MARGIN * per_point, at + MARGIN * per_point) for at in ax.transData.transform(others)]
-    angles = np.linspace(0, 2 * np.pi, DIRECTIONS, endpoint=False)
-    for point, label in zip(points, labels, strict=True):
-        text = ax.annotate(label, point, (0, 0), **TEXT)
-        half, anchor = np.array(text.get_window_extent().size) / 2 + MARGIN * per_point, ax.transData.transform(point)
-        text.remove()
+    """Put each label at the nearest free place, whatever size the Axes come to have. One that finds none is hidden."""
+    line = {"arrowstyle": "-", "color": "0.6", "linewidth": style.line(ax, 0.35), "shrinkA": 0, "shrinkB": 2}
+    look = {"ha": "center", "va": "center", "font": style.font(), "in_layout": False, "bbox": {"pad": 0, "alpha": 0}}
+    texts = [
+        ax.annotate(label, point, (0, 0), textcoords="offset points", arrowprops=line, **look)
+        for point, label in zip(points, labels, strict=True)
+    ]
+    when_drawn(ax, _place, ax, texts, others)
+
+
+def _place(ax: Axes, texts: list[Annotation], others: Array) -> None:
+    per_point, centres = ax.figure.dpi / 72, ax.transData.transform(others)
+    taken, written = np.hstack([centres - per_point, centres + per_point]), np.empty((0, 4))
+    for text in (text for text in texts if text.axes is ax):
+        text.set_visible(True)
+        letter, anchor = text.get_fontproperties().get_size() * per_point, ax.transData.transform(text.xy)
+        half = Text.get_window_extent(text).size / 2 + MARGIN * letter
         # Outwards first, where a volcano has room.
-        for distance, angle in product(DISTANCES, angles + np.pi * (point[0] < 0)):
-            direction = np.array([np.cos(angle), np.sin(angle)])
-            offset = direction * distance * per_point + half * direction / np.abs(direction).max()
-            box, boxes = np.append(anchor + offset - half, anchor + offset + half), np.array(taken)
-            inside = (box[:2] >= frame.min).all() and (box[2:] <= frame.max).all()
-            if inside and not ((box[:2] < boxes[:, 2:]) & (box[2:] > boxes[:, :2])).all(1).any():
-                line = {"arrowstyle": "-", "color": "0.6", "linewidth": 0.5, "shrinkA": 0, "shrinkB": 2}
-                ax.annotate(label, point, offset / per_point, arrowprops=line, **TEXT).set_in_layout(False)
-                # The line is taken too, so that no later label lies across it.
-                along = anchor + np.linspace(0, 1, 12)[:, None] * offset
-                taken += [box, *np.hstack([along - 1, along + 1])]
-                break
+        angles = np.linspace(0, 2 * np.pi, DIRECTIONS, endpoint=False) + np.pi * (text.xy[0] < 0)
+        direction = np.column_stack([np.cos(angles), np.sin(angles)])
+        to_edge = half * direction / np.abs(direction).max(1, keepdims=True)
+        offsets = (DISTANCES[:, None, None] * letter * direction + to_edge).reshape(-1, 2)
+        boxes, lines = (
+            np.hstack([anchor + offsets - half, anchor + offsets + half]),
+            anchor + LINE_STEPS * offsets[:, None],
+        )
+        lines = np.concatenate([lines - 1, lines + 1], axis=-1)
+        inside = (boxes[:, :2] >= ax.bbox.min).all(1) & (boxes[:, 2:] <= ax.bbox.max).all(1)
+        free = np.flatnonzero(inside & ~_overlap(boxes, taken) & ~_overlap(lines, written).any(1))
+        text.set_visible(len(free) > 0)
+        if len(free):
+            text.set_position(offsets[free[0]] / per_point)
+            taken, written = np.vstack([taken, boxes[free[0]], lines[free[0]]]), np.vstack([written, boxes[free[0]]])
+
+
+def _overlap(boxes: Array, others: Array) -> Array:
+    return ((boxes[..., None, :2] < others[:, 2:]) & (boxes[..., None, 2:] > others[:, :2])).all(-1).any(-1)

@@ -5,6 +5,7 @@ from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.sections import read_sections
 from spide_scverse._data.stored.current import described_niche, one_niche
 from spide_scverse.pl import _style as style
+from spide_scverse.pl._legend import Legend
 from spide_scverse.pl._panels import Panels, pieces_of
 from spide_scverse.pl._rows import Names
 
@@ -18,6 +19,8 @@ def niche(
     niche: str,
     sigma: float | None = None,
     sections: Names = None,
+    marker_size: float | None = None,
+    legend: Legend = True,
     ax: Axes | None = None,
     table_key: str | None = None,
     key: str = "spide",
@@ -51,7 +54,7 @@ def niche(
     if len(known) == 0:
         return style.nothing_to_draw(panels.ax, f"These sections have no value of {niche}")
     low, high = (0, max(known.max(), 1e-3)) if described.has_bandwidth else (known.min(), known.max())
-    drawn = panels.draw(np.isfinite(values), values, 1.5, cmap="viridis", vmin=low, vmax=high)
-    panels.colour_bar(drawn, "log(1 + density)" if described.kind == "type" else style.scale_of(described))
+    drawn = panels.draw(np.isfinite(values), values, 1.2, marker_size, cmap="viridis", vmin=low, vmax=high)
+    panels.colour_bar(drawn, "log(1 + density)" if described.kind == "type" else style.scale_of(described), legend)
     style.set_title(panels.ax, style.at_bandwidth(f"{niche} niche", sigma))
     return panels.ax

@@ -1,13 +1,22 @@
 import numpy as np
 import pandas as pd
+from matplotlib import rcParams
 from matplotlib.axes import Axes
+from matplotlib.collections import PathCollection
+from matplotlib.colors import ListedColormap
 from matplotlib.lines import Line2D
 
 from spide_scverse import get
+from spide_scverse._arrays import Array
 from spide_scverse._data.checks.arguments import check_share
 from spide_scverse._data.obs import Data
 from spide_scverse.pl import _style as style
-from spide_scverse.pl._rows import chosen_rows
+from spide_scverse.pl._legend import Legend, add_colour_bar, add_legend
+from spide_scverse.pl._room import extent, keep_apart, room, when_drawn
+from spide_scverse.pl._rows import Names, chosen_rows
+
+PAIR = ["index_type", "niche_type"]
+UNTESTED = "0.87"
 
 
 @style.plot(after="tl.test")
@@ -16,7 +25,11 @@ def pairs(
     *,
     test: str | None = None,
     contrast: str | None = None,
+    index: Names = None,
+    niche: Names = None,
     fdr: float = 0.05,
+    marker_size: float | None = None,
+    legend: Legend = True,
     ax: Axes | None = None,
     table_key: str | None = None,
     key: str = "spide",
@@ -24,12 +37,14 @@ def pairs(
     """Plot the calls of each index type and niche type, by direction.
 
     A triangle's area is the number of calls. Its filled part leaves out those that leakage could explain. Grey pairs
-    were not tested.
+    were not tested. For `test="proximity"`, a pair has the colour of its `log2fc`, and a dot if it is a call.
 
     Parameters
     ----------
     test
-        `"condition"`, `"pooled"` or `"composition"`. By default the first of them that there is.
+        `"condition"`, `"pooled"`, `"composition"` or `"proximity"`. By default the first of them that there is.
+    index, niche
+        The types to draw; all by default.
 
     Returns
     -------
@@ -40,46 +55,103 @@ def pairs(
     >>> ax = spide.pl.pairs(adata, test="pooled")
     """
     check_share(fdr=fdr)
-    table, title = chosen_rows(get.results(data, test=test, table_key=table_key, key=key), contrast)
-    if not {"niche_type", "leak_suspect"} <= set(table):
-        raise ValueError("This test has no pairs of types. Use test='condition', 'pooled' or 'composition'.")
-    calls = table[table["qvalue"] <= fdr]
-    if calls.empty:
+    table = get.results(data, test=test, table_key=table_key, key=key)
+    if "niche_type" not in table or "gene_set" in table:
+        raise ValueError(
+            "This test has no pairs of types. Use test='condition', 'pooled', 'composition' or 'proximity'."
+        )
+    table, title = chosen_rows(table, contrast, index=index, niche=niche)
+    asked = [column for column, names in zip(PAIR, (index, niche), strict=True) if names is not None]
+    table = table.assign(**{column: table[column].cat.remove_unused_categories() for column in asked})
+    calls, of_genes = table[table["qvalue"] <= fdr], "gene" in table
+    if table.empty or (calls.empty and of_genes):
         return style.nothing_to_draw(ax, f"No call at a false discovery rate of {fdr:g}")
-    tested = table.groupby(["index_type", "niche_type"], observed=False).size().unstack() > 0
+    tested = table.groupby(PAIR, observed=False).size().unstack() > 0
+    ax = _grid(ax, tested)
+    if of_genes:
+        _draw_counts(ax, calls, marker_size, legend)
+        style.set_title(ax, title, f"calls at q ≤ {fdr:g}")
+    else:
+        _draw_proximity(ax, table, fdr, marker_size, legend)
+        style.set_title(
+            ax, "Proximity, against chance" if (table["contrast"] == "pooled").all() else f"Proximity, {title}"
+        )
+    return ax
+
+
+def _grid(ax: Axes | None, tested: pd.DataFrame) -> Axes:
     rows, columns = tested.index.tolist(), tested.columns.tolist()
     side = float(np.clip(6 / max(tested.shape), 0.28, 0.6))
     width = max(side * len(columns), 2) + style.width_of(rows) + 2.4
     ax = style.axes(ax, width, max(side * len(rows), 1.5) + 0.75 * style.width_of(columns) + 1.2)
-
-    edges = np.arange(len(columns) + 1) - 0.5, np.arange(len(rows) + 1) - 0.5
-    ax.pcolormesh(*edges, ~tested, cmap="Greys", vmin=0, vmax=6, edgecolors="0.9", linewidth=0.5)
-    _draw_triangles(ax, calls, largest_area=(0.46 * 72 * side) ** 2)
-    ax.set_xticks(range(len(columns)), columns, rotation=45, ha="right", rotation_mode="anchor", fontsize="small")
-    ax.set_yticks(range(len(rows)), rows, fontsize="small")
-    ax.tick_params(length=0)
+    lines = {"edgecolors": "0.9", "linewidth": style.line(ax, 0.3)}
+    ax.pcolormesh(*_edges(tested), ~tested, cmap=ListedColormap(["white", UNTESTED]), vmin=0, vmax=1, **lines)
+    ax.set_xticks(range(len(columns)), columns, rotation=45, ha="right", rotation_mode="anchor")
+    if 0.6 * room(ax)[0] / len(columns) < 1.7 * style.font("xtick.labelsize").get_size():
+        ax.set_xticks(range(len(columns)), columns, rotation=90, va="center")
+    ax.tick_params(axis="x", length=0, labelsize=rcParams["xtick.labelsize"])
+    keep_apart(ax.xaxis)
+    style.name_rows(ax, style.row_names(ax, rows))
     ax.spines[:].set_visible(False)
-    ax.set(xlabel="Niche type", ylabel="Index type", ylim=(len(rows) - 0.5, -0.5))
-    style.set_title(ax, title, f"calls at q ≤ {fdr:g}", letters=max(int(12 * side * len(columns)), 35))
+    ax.set(xlabel="Niche type", ylabel="Index type")
     return ax
 
 
-def _draw_triangles(ax: Axes, calls: pd.DataFrame, largest_area: float) -> None:
+def _edges(grid: pd.DataFrame) -> list[Array]:
+    return [np.arange(n + 1) - 0.5 for n in grid.shape[::-1]]
+
+
+def _draw_counts(ax: Axes, calls: pd.DataFrame, marker_size: float | None, legend: Legend) -> None:
     groups = [calls["estimate"] > 0, calls["index_type"].cat.codes, calls["niche_type"].cat.codes]
     counts = (~calls["leak_suspect"]).groupby(groups).agg(["size", "sum"])
-    per_call, handles = largest_area / counts["size"].max(), []
-
-    def key(label: str, marker: str, area: float, face: str, edge: str) -> None:
-        handles.append(Line2D([], [], ls="", marker=marker, ms=area**0.5, mfc=face, mec=edge, mew=0.7, label=label))
-
-    for up, marker, colour, shift in ((True, "^", style.UP, -0.24), (False, "v", style.DOWN, 0.24)):
-        own = counts[counts.index.get_level_values(0) == up]
+    most, size, edge = counts["size"].max(), style.marker(ax, 1), style.line(ax, 0.4)
+    handles, areas = [], list[tuple[PathCollection | Line2D, Array]]()
+    for up, marker, colour, shift in ((True, "^", style.UP, -0.21), (False, "v", style.DOWN, 0.21)):
+        own = counts[counts.index.get_level_values(0) == up] / most
         x, y = own.index.get_level_values(2) + shift, own.index.get_level_values(1)
-        ax.scatter(x, y, per_call * own["size"], "white", marker=marker, edgecolors=colour, linewidths=0.7)
-        ax.scatter(x, y, per_call * own["sum"], colour, marker=marker, linewidths=0, gid="up" if up else "down")
-        key("positive" if up else "negative", marker, 50, colour, colour)
+        outline = ax.scatter(x, y, own["size"], "white", marker=marker, edgecolors=colour, linewidths=edge)
+        filled = ax.scatter(x, y, own["sum"], colour, marker=marker, linewidths=0, gid="up" if up else "down")
+        areas += [(outline, own["size"].to_numpy()), (filled, own["sum"].to_numpy())]
+        handles.append(style.symbol("positive" if up else "negative", size, colour, marker))
     if calls["leak_suspect"].any():
-        key(style.SUSPECT, "^", 50, "white", "0.3")
-    for n in np.unique(np.geomspace(1, counts["size"].max(), 3).round()):
-        key(f"{n:,.0f} call{'s' * int(n > 1)}", "^", per_call * n, "0.5", "0.5")
-    style.legend_beside(ax, handles=handles, labelspacing=1)
+        handles.append(style.symbol(style.SUSPECT, size, "white", "^", mec="0.3", mew=edge))
+    steps = np.unique([1, most])
+    handles += [style.symbol(f"{n:,} call{'s' * int(n > 1)}", size, "0.5", "^", mec="0.5", mew=edge) for n in steps]
+    if drawn := add_legend(ax, handles, legend, handlelength=2, handleheight=1.4):
+        areas += zip(drawn.get_lines()[-len(steps) :], steps / most, strict=False)
+    when_drawn(ax, _fit_squares, ax, areas, (0.5, 0.8), marker_size, 2 * style.font().get_size())
+
+
+def _draw_proximity(ax: Axes, table: pd.DataFrame, fdr: float, marker_size: float | None, legend: Legend) -> None:
+    # Two types that never meet would otherwise leave no colour for the rest.
+    change, limit = (
+        table.groupby(PAIR, observed=False)["log2fc"].first().unstack(),
+        table["log2fc"].abs().quantile(0.95),
+    )
+    mesh = ax.pcolormesh(*_edges(change), change, cmap="RdBu_r", vmin=-limit, vmax=limit, gid="log2fc")
+    calls = table[table["qvalue"] <= fdr]
+    colours = np.where(calls["log2fc"].abs() > 0.6 * limit, "white", "black").tolist()
+    dots = ax.scatter(
+        calls["niche_type"].cat.codes, calls["index_type"].cat.codes, c=colours, linewidths=0, gid="calls"
+    )
+    when_drawn(ax, _fit_squares, ax, [(dots, np.ones(1))], (0.4, 0.4), marker_size, style.marker(ax, 0.8))
+    add_colour_bar(ax, mesh, "log₂ fold change in neighbours", legend, extend="both")
+    add_legend(
+        ax, [style.symbol(f"q ≤ {fdr:g} ({len(calls):,})", style.marker(ax, 0.7), "black")], legend, beside=False
+    )
+
+
+def _fit_squares(
+    ax: Axes,
+    areas: list[tuple[PathCollection | Line2D, Array]],
+    share: tuple[float, float],
+    asked: float | None,
+    most: float,
+) -> None:
+    """Markers have these areas, relative to one that takes a share of a square's width and height."""
+    largest = asked or min(most, *(extent(ax) / np.abs(ax.viewLim.size) * share))
+    for markers, area in areas:
+        if isinstance(markers, Line2D):
+            markers.set_markersize(largest * float(area) ** 0.5)
+        else:
+            markers.set_sizes(largest**2 * area)

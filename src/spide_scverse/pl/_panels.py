@@ -1,13 +1,15 @@
 """Sections laid side by side on one Axes, at one scale."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from textwrap import fill
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
+from matplotlib.collections import PathCollection
+from matplotlib.transforms import Affine2D, ScaledTranslation, blended_transform_factory
 from scipy.ndimage import gaussian_filter
 
 from spide_scverse._arrays import Array, members
@@ -15,13 +17,16 @@ from spide_scverse._data.obs import texts
 from spide_scverse._data.tissue import piece_codes
 from spide_scverse._messages import require_known
 from spide_scverse.pl import _style as style
+from spide_scverse.pl._legend import Legend
+from spide_scverse.pl._room import LINE_HEIGHT, extent, keep_wrapped, room, when_drawn, wrap
 from spide_scverse.pl._rows import Names
 
 MAX_POINTS = 30_000
 MAX_PIXELS = 400
 PER_ROW = 3
 GAP = 0.08
-TITLE_ROOM = 0.2
+# Of the distance between cells, and in points.
+FILLED, MAX_DIAMETER = 0.9, 9
 
 
 @dataclass(frozen=True)
@@ -31,62 +36,99 @@ class Panels:
     ax: Axes
     cells: list[Array]
     xy: Array  # (all cells, 2): in µm, moved into place
-    inches_per_um: float
 
     @classmethod
     def of(cls, ax: Axes | None, position: Array, pieces: list[Array], titles: list[str]) -> Self:
+        side = np.max([position[rows, :2].max(0) for rows in pieces], 0)
+        side = side.clip(max(side.max() / 4, 1))
+        pitch, xy = side + GAP * side.max(), position[:, :2].copy()
         per_row = 2 if len(pieces) == 4 else min(len(pieces), PER_ROW)
-        extent = np.max([position[rows, :2].max(0) for rows in pieces], 0)
-        extent = extent.clip(max(extent.max() / 4, 1))
-        pitch, xy = extent + extent.max() * np.array([GAP, TITLE_ROOM]), position[:, :2].copy()
         size = pitch * (per_row, -(-len(pieces) // per_row))
-        inches_per_um = min((3.2 + 1.5 * per_row) / size[0], (3 + 2 * size[1] / pitch[1]) / size[1])
-        ax = style.axes(ax, inches_per_um * size[0] + 1.3, inches_per_um * size[1] + 1)
-        for number, (rows, title) in enumerate(zip(pieces, titles, strict=True)):
-            corner = pitch * divmod(number, per_row)[::-1]
-            xy[rows] += corner
-            letters = max(int(inches_per_um * pitch[0] / style.INCHES_PER_LETTER), 12)
-            ax.annotate(fill(title, letters), corner, (0, 4), textcoords="offset points", va="bottom", size="small")
-        bottom = size[1] - extent.max() * TITLE_ROOM
-        _scale_bar(ax, extent[0], bottom + 0.04 * extent.max())
-        ax.set(xlim=(-0.02 * extent[0], size[0]), ylim=(bottom + 0.08 * extent.max(), -0.12 * extent.max()), aspect=1)
-        ax.set_axis_off()
-        return cls(ax, pieces, xy, inches_per_um)
+        inches = size * min((3.2 + 1.5 * per_row) / size[0], (3 + 2 * size[1] / pitch[1]) / size[1])
+        ax = style.axes(ax, inches[0] + 0.3, inches[1] + 1.7)
 
-    def draw(self, shown: Array, values: Array, size: float = 1, **colours: Any) -> ScalarMappable:
-        """The cells in a mask as points or, where they are too many to tell apart, as the mean in each pixel."""
+        # Text takes room in points, so it is laid out for about the least that the Axes will get.
+        letter = style.font().get_size()
+        free = np.maximum(room(ax) - letter * np.array([2, 10]), room(ax) / 2)
+        grids = [np.array([n, -(-len(pieces) // n)]) for n in range(1, len(pieces) + 1)]
+        grid = max(grids, key=lambda grid: (free / (pitch * grid)).min())
+        points_per_um = (free / (pitch * grid)).min()
+        titles = [wrap(title, points_per_um * side[0], style.font()) for title in titles]
+        n_lines = max(len(title.splitlines()) for title in titles)
+        above = letter * (LINE_HEIGHT * n_lines + 0.5) / points_per_um
+        pitch[1] = side[1] + above + GAP * side.max() / 2
+        for number, (rows, title) in enumerate(zip(pieces, titles, strict=True)):
+            corner = pitch * divmod(number, grid[0])[::-1]
+            xy[rows] += corner
+            ax.annotate(title, corner, (0, letter / 3), textcoords="offset points", va="bottom", font=style.font())
+        right, bottom = pitch * (grid - 1) + side
+        _scale_bar(ax, min(side[0], right / 2), bottom + letter / points_per_um)
+        margin = 0.015 * side.max()
+        ax.set(xlim=(-margin, right + margin), ylim=(bottom + 1.6 * letter / points_per_um, -above), aspect=1)
+        ax.set_axis_off()
+        return cls(ax, pieces, xy)
+
+    def draw(self, weight: Array, values: Array, width: float, asked: float | None, **colours: Any) -> ScalarMappable:
+        """Cells as points whose areas follow `weight` or, where they are too many, as the mean in each pixel."""
         for rows in self.cells:
-            own = rows[shown[rows]]
+            own = rows[weight[rows] > 0]
             if len(own) > MAX_POINTS:
-                total, n, edges = self._binned(own, values, min(int((len(own) / 5) ** 0.5), MAX_PIXELS))
+                n_bins = min(int((len(own) / 5) ** 0.5), MAX_PIXELS)
+                total, _, edges = self._binned(own, weight * values, n_bins)
+                n = self._binned(own, weight, n_bins)[0]
                 mean = total / np.where(n > 0, n, np.nan)
                 drawn: ScalarMappable = self.ax.pcolormesh(*edges, mean.T, rasterized=True, **colours)
             else:
-                area = np.ptp(self.xy[rows], axis=0).prod() * (72 * self.inches_per_um) ** 2 / len(rows)
                 own = own[np.argsort(values[own])]
-                size_of = np.clip(size * area, 0.3, 25)
-                drawn = self.ax.scatter(
-                    self.xy[own, 0], self.xy[own, 1], size_of, values[own], linewidths=0, rasterized=True, **colours
-                )
+                drawn = self._points(rows, own, weight[own], width, asked, c=values[own], zorder=2, **colours)
         return drawn
 
-    def contours(self, values: Array, levels: Array, widths: Array, colour: str) -> None:
+    def mark(self, shown: Array, width: float, asked: float | None, **colours: Any) -> bool:
+        """Cells in one colour, under those that `draw` draws. Says whether there were any."""
+        for rows in self.cells:
+            self._points(rows, rows[shown[rows]], np.ones(1), width, asked and width * asked, zorder=0.5, **colours)
+        return any(shown[rows].any() for rows in self.cells)
+
+    def _points(
+        self, piece: Array, rows: Array, area: Array, width: float, asked: float | None, **colours: Any
+    ) -> PathCollection:
+        """`width` is relative to the distance between the piece's cells."""
+        points = self.ax.scatter(*self.xy[rows].T, s=area * (asked or 1) ** 2, linewidths=0, rasterized=True, **colours)
+        if asked is None:
+            spacing = (np.ptp(self.xy[piece], axis=0).prod() / len(piece)) ** 0.5
+            when_drawn(self.ax, _to_scale, self.ax, points, area, FILLED * width * spacing, width)
+        return points
+
+    def shade(self, values: Array, levels: Array, shades: Sequence[str], drawn: Array) -> None:
+        """Where values are above each level, under the cells. Pixels would cover that, so they get contours."""
         for rows in filter(len, (rows[np.isfinite(values[rows])] for rows in self.cells)):
             total, n, edges = self._binned(rows, values, int(np.clip(len(rows) ** 0.5, 10, MAX_PIXELS / 2)))
             total, n = gaussian_filter(total, 1), gaussian_filter(n, 1)
             mean = total / np.where(n > 0.15 * n.mean(), n, np.nan)
             x, y = ((along[1:] + along[:-1]) / 2 for along in edges)
-            self.ax.contour(x, y, mean.T, levels, colors=colour, linewidths=widths, zorder=3)
+            if drawn[rows].sum() > MAX_POINTS:
+                self.ax.contour(x, y, mean.T, levels, colors=shades, linewidths=style.line(self.ax, 0.5), gid="niche")
+            else:
+                self.ax.contourf(x, y, mean.T, [*levels, np.inf], colors=shades, zorder=0).set_gid("niche")
 
-    def colour_bar(self, drawn: ScalarMappable, label: str) -> None:
-        bar = self.ax.figure.colorbar(drawn, cax=self.ax.inset_axes((1, 0.2, 0.025, 0.6)))
-        bar.set_label(fill(label, 32), size="small")
-        bar.ax.tick_params(labelsize="small")
+    def colour_bar(self, drawn: ScalarMappable, label: str, legend: Legend) -> None:
+        """Level with the scale bar, which leaves the tissue the whole width."""
+        if legend is not False:
+            letter = style.font().get_size()
+            points = (
+                Affine2D().scale(1 / 72) + self.ax.figure.dpi_scale_trans + ScaledTranslation(0, 0, self.ax.transAxes)
+            )
+            along = blended_transform_factory(self.ax.transAxes, points)
+            bar = self.ax.inset_axes((0.52, 0.2 * letter, 0.42, 0.7 * letter), transform=along)
+            self.ax.figure.colorbar(drawn, cax=bar, orientation="horizontal").outline.set_linewidth(0)
+            bar.set_xlabel(label, size=letter, labelpad=letter / 4)
+            bar.tick_params(labelsize=letter, length=letter / 3, pad=letter / 4)
+            keep_wrapped(bar, bar.xaxis.label)
 
     def _binned(self, rows: Array, values: Array, n_bins: int) -> tuple[Array, Array, list[Array]]:
-        low, extent = self.xy[rows].min(0), np.ptp(self.xy[rows], axis=0)
-        step = max(extent.max(), 1) / n_bins
-        shape = (extent // step).astype(int).clip(1) + 1
+        low, side = self.xy[rows].min(0), np.ptp(self.xy[rows], axis=0)
+        step = max(side.max(), 1) / n_bins
+        shape = (side // step).astype(int).clip(1) + 1
         pixel = np.ravel_multi_index(tuple(((self.xy[rows] - low) // step).astype(int).T), shape)
         total, n = (
             np.bincount(pixel, weights, shape.prod()).reshape(shape) for weights in (values[rows], np.ones(len(rows)))
@@ -104,8 +146,12 @@ def pieces_of(position: Array, section: pd.Categorical, names: Names) -> pd.Data
     return pieces.set_index("section").loc[texts(names) or []].reset_index()
 
 
+def _to_scale(ax: Axes, points: PathCollection, area: Array, um: float, width: float) -> None:
+    points.set_sizes(area * np.clip(um * extent(ax)[0] / abs(ax.viewLim.width), 0.7 * width, MAX_DIAMETER * width) ** 2)
+
+
 def _scale_bar(ax: Axes, width: float, y: float) -> None:
-    power = 10 ** np.floor(np.log10(width / 3))
-    length = max(step * power for step in (1, 2, 5) if step * power <= width / 3)
-    ax.plot([0, length], [y, y], color="black", linewidth=2.5, solid_capstyle="butt", gid="scale bar")
-    ax.annotate(f"{length:g} µm", (length, y), (4, 0), textcoords="offset points", va="center", size="small")
+    power = 10 ** np.floor(np.log10(width / 2.5))
+    length = max(step * power for step in (1, 2, 5) if step * power <= width / 2.5)
+    ax.plot([0, length], [y, y], color="black", linewidth=style.line(ax, 1.5), solid_capstyle="butt", gid="scale bar")
+    ax.annotate(f"{length:g} µm", (length, y), (3, 0), textcoords="offset points", va="center", font=style.font())

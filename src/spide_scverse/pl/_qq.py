@@ -1,6 +1,5 @@
-from textwrap import fill
-
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from scipy.special import betaincinv
 
@@ -9,10 +8,13 @@ from spide_scverse._arrays import middle
 from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.stored import store
 from spide_scverse.pl import _style as style
+from spide_scverse.pl._legend import Legend, add_legend, is_narrow
 from spide_scverse.pl._rows import Names, chosen_rows
 
 POINTS = 200
 LEGEND_ROWS = 16
+# In a narrow panel, a longer legend would leave no room for the plot.
+MAX_NAMED = 6
 
 
 @style.plot(after="tl.test")
@@ -23,6 +25,8 @@ def qq(
     contrast: str | None = None,
     index: Names = None,
     sigma: float | None = None,
+    marker_size: float | None = None,
+    legend: Legend = True,
     ax: Axes | None = None,
     table_key: str | None = None,
     key: str = "spide",
@@ -40,7 +44,8 @@ def qq(
 
     Returns
     -------
-    The Axes, with what `get.results` returns at that bandwidth.
+    The Axes, with what `get.results` returns at that bandwidth. Of over six types, a narrow panel names the five with
+    the smallest p-values.
 
     Examples
     --------
@@ -52,26 +57,30 @@ def qq(
     table, title = chosen_rows(get.results(adata, test=test, sigma=sigma, key=key), contrast, index=index)
     if table.empty:
         return style.nothing_to_draw(ax, "No triplet was tested")
-    by_type = {str(name): p.to_numpy() for name, p in table.groupby("index_type", observed=True)["pvalue"]}
-    labels, n_columns = [fill(name, 30) for name in by_type], -(-len(by_type) // LEGEND_ROWS)
-    n_lines = sum(label.count("\n") + 1.4 for label in labels) / n_columns
-    ax = style.axes(ax, 4.2 + n_columns * (0.6 + max(style.width_of(labels), 1)), max(3.8, 1.2 + 0.145 * n_lines))
-    colour = style.colours(adata, store.read_niche_info(adata, key).cluster_key, list(by_type))
+    by_type = {str(name): np.sort(p) for name, p in table.groupby("index_type", observed=True)["pvalue"]}
+    ax = style.axes(ax, 4.2 + -(-len(by_type) // LEGEND_ROWS) * (0.6 + max(style.width_of(list(by_type)), 1)), 3.8)
+    named = list(by_type)
+    if is_narrow(ax) and len(named) > MAX_NAMED:
+        named = sorted(named, key=lambda name: by_type[name][0])[: MAX_NAMED - 1]
+    colour = style.colours(adata, store.read_niche_info(adata, key).cluster_key, named)
 
-    handles = []
-    for number, (name, pvalues) in enumerate(by_type.items()):
+    size, handles = style.marker(ax, 0.55, marker_size), list[Artist]()
+    for name, pvalues in by_type.items():
         rank = np.unique(np.geomspace(1, len(pvalues), POINTS).astype(int))
-        marker = style.MARKERS[number // len(style.PALETTE) % len(style.MARKERS)]
         expected, observed = -np.log10((rank - 0.5) / len(pvalues)), -np.log10(pvalues[rank - 1])
-        handles += ax.plot(
-            expected, observed, marker=marker, markersize=3, linewidth=0.6, color=colour[name], label=labels[number]
-        )
+        (curve,) = ax.plot(expected, observed, ".-", c="0.6", ms=size, mew=0, lw=style.line(ax, 0.4), zorder=1.5)
+        if name in named:
+            marker = style.MARKERS[named.index(name) // len(style.PALETTE) % len(style.MARKERS)]
+            curve.set(color=colour[name], marker=marker, label=name, zorder=2)
+            handles.append(curve)
+    if len(named) < len(by_type):
+        handles.append(style.symbol(f"{len(by_type) - len(named)} other types", size / 2, "0.6"))
     n = max(map(len, by_type.values()))
     rank = np.geomspace(1, n, POINTS)
     expected, band = -np.log10((rank - 0.5) / n), [-np.log10(betaincinv(rank, n + 1 - rank, p)) for p in (0.025, 0.975)]
-    null = ax.fill_between(expected, band[0], band[1], color="0.88", linewidth=0, zorder=0, label="null, 95% range")
-    ax.plot(expected, expected, color="0.3", linewidth=1, zorder=1)
+    null = ax.fill_between(expected, band[0], band[1], color="0.88", linewidth=0, zorder=0, label="null, 95%")
+    ax.plot(expected, expected, color="0.3", linewidth=style.line(ax, 0.6), zorder=1)
     ax.set(xlabel="Expected −log₁₀ p", ylabel="Observed −log₁₀ p", xlim=(0, None), ylim=(0, None))
-    style.set_title(ax, f"{title}, {style.bandwidth(sigma)}", letters=45)
-    style.legend_beside(ax, [*handles, null], ncols=n_columns, markerscale=1.6)
+    style.set_title(ax, f"{title}, {style.bandwidth(sigma)}")
+    add_legend(ax, [*handles, null], legend, markerscale=1.4)
     return ax

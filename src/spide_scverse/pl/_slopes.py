@@ -4,11 +4,14 @@ from scipy.special import ndtri
 
 from spide_scverse import get
 from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._data.stored import store
 from spide_scverse._data.stored.current import described_niche
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._arms import colour_by_arm
+from spide_scverse.pl._legend import Legend
+from spide_scverse.pl._room import room
 
-MAX_NAMED = 60
+MAX_ROWS = 60
 
 
 @style.plot(after="tl.fit", reads_counts=True)
@@ -20,6 +23,8 @@ def slopes(
     niche: str,
     sigma: float | None = None,
     layer: str | None = None,
+    marker_size: float | None = None,
+    legend: Legend = True,
     ax: Axes | None = None,
     table_key: str | None = None,
     key: str = "spide",
@@ -28,7 +33,7 @@ def slopes(
 
     Returns
     -------
-    The Axes, with what `get.slopes` returns.
+    The Axes, with what `get.slopes` returns. The patients are named if there is room for all.
 
     Examples
     --------
@@ -38,25 +43,26 @@ def slopes(
     units = get.slopes(adata, gene=gene, index=index, niche=niche, sigma=sigma, layer=layer, key=key)
     units = units.dropna(subset="slope").sort_values("slope")
     if units.empty:
-        return style.nothing_to_draw(ax, f"The {niche} niche does not vary around the {index} cells of any patient")
-    named = len(units) <= MAX_NAMED
-    ax = style.axes(ax, 5.6 + style.width_of(units["sample"].tolist()), 1.5 + 0.16 * min(len(units), MAX_NAMED))
-    units = colour_by_arm(ax, adata, key, units)
-    y, half_width = np.arange(len(units)), ndtri(0.975) * units["se"]
+        return style.nothing_to_draw(ax, style.does_not_vary(store.read_niche_info(adata, key), index, niche))
+    ax = style.axes(ax, 5.6 + style.width_of(units["sample"].tolist()), 1.5 + 0.17 * np.clip(len(units), 6, MAX_ROWS))
+    units = colour_by_arm(ax, adata, key, units, legend)
+    y, half_width, pitch = np.arange(len(units)), ndtri(0.975) * units["se"], 0.65 * room(ax)[1] / len(units)
     low, high = units["slope"] - half_width, units["slope"] + half_width
-    ax.hlines(y, low, high, units["colour"].tolist(), units["line"].tolist(), linewidth=1.2)
-    ax.scatter(units["slope"], y, s=20 if named else 6, c=units["colour"].tolist(), zorder=3)
-    ax.axvline(0, color="0.3", linewidth=1, zorder=1)
+    ax.hlines(y, low, high, units["colour"].tolist(), units["line"].tolist(), lw=min(style.line(ax, 0.8), pitch / 3))
+    size = marker_size or min(style.marker(ax, 0.85), pitch)
+    ax.scatter(units["slope"], y, s=size**2, c=units["colour"].tolist(), linewidths=0, zorder=3)
+    style.mark(ax, 0)
     # A patient with a handful of cells would otherwise squeeze the others into a line.
     reach = 5 * half_width.median() + units["slope"].abs().quantile(0.9)
     left, right = ax.get_xlim()
     ax.set(
         xlim=(max(left, min(-reach, 1.05 * units["slope"].min())), min(right, max(reach, 1.05 * units["slope"].max())))
     )
-    if named:
-        style.label_rows(ax, units["sample"].tolist())
+    names = style.row_names(ax, units["sample"].tolist(), 0.4)
+    if style.rows_that_fit(ax, names) == len(names):
+        style.label_rows(ax, names)
     else:
         ax.set(yticks=[], ylim=(len(units), -1), ylabel=f"{len(units)} samples")
     ax.set_xlabel(f"Slope on {style.scale_of(described_niche(adata, key, niche))}")
-    style.set_title(ax, style.triplet_title(gene, index, niche, units["sigma"].iloc[0]), letters=45)
+    style.set_title(ax, style.triplet_title(gene, index, niche, units["sigma"].iloc[0]))
     return ax

@@ -1,43 +1,88 @@
 """What the plots share."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import wraps
 from itertools import cycle
-from textwrap import fill
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from matplotlib import pyplot, rcParams
+from matplotlib import pyplot, rcParams, rcParamsDefault
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.font_manager import FontProperties
+from matplotlib.lines import Line2D
 
+from spide_scverse._data.checks.arguments import check_positive
 from spide_scverse._data.obs import column, text
-from spide_scverse._docstrings import documented
-from spide_scverse._model import Niche
+from spide_scverse._docstrings import HEADING, documented
+from spide_scverse._model import Niche, NicheInfo
+from spide_scverse.pl._legend import add_legend
+from spide_scverse.pl._room import LINE_HEIGHT, keep_apart, keep_wrapped, room, wrap
 
 # Okabe and Ito's colour-blind safe palette, without its yellow.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 DOWN, UP = PALETTE[:2]
 MARKERS = "osD^vPX"
-STYLE: dict[Any, bool] = dict.fromkeys(["text.parse_math", "text.usetex", "axes.grid", "legend.frameon"], False)
+STYLE: dict[Any, bool] = dict.fromkeys(["text.parse_math", "text.usetex", "axes.grid"], False)
+# These give way to any value that the user has set.
+DEFAULTS: dict[Any, Any] = {
+    "axes.titlesize": "medium",
+    "axes.titlepad": 4,
+    "xtick.labelsize": "small",
+    "ytick.labelsize": "small",
+    "legend.fontsize": "small",
+    "legend.frameon": False,
+    "legend.handlelength": 1.5,
+    "legend.handletextpad": 0.4,
+    "legend.columnspacing": 1,
+    "legend.labelspacing": 0.3,
+}
 SUSPECT = "leakage could explain"
 INCHES_PER_LETTER = 0.07
+# Matplotlib's own font. Arial and Helvetica have no subscripts.
+SPARE_FONT = "DejaVu Sans"
+PARAMETERS = """marker_size
+    The markers' diameter in points; by default it follows `rcParams["lines.markersize"]` and the size of the Axes.
+legend
+    False for no legend or colour bar, a place such as `"upper left"`, or a dictionary of arguments to `Axes.legend`.
+"""
 
 
 def plot[**Arguments](
     after: str, reads_counts: bool = False
 ) -> Callable[[Callable[Arguments, Axes]], Callable[Arguments, Axes]]:
-    """A `documented` plot, which draws users' labels as plain text whatever dollar signs they hold."""
-    return lambda function: _in_style()(documented(after, reads_counts)(function))
+    """A `documented` plot, whose axis labels fit and which draws users' labels as plain text, dollar signs and all."""
+
+    def decorate(function: Callable[Arguments, Axes]) -> Callable[Arguments, Axes]:
+        @wraps(function)
+        def styled(*data: Arguments.args, **arguments: Arguments.kwargs) -> Axes:
+            if arguments.get("marker_size") is not None:
+                check_positive(marker_size=arguments["marker_size"])
+            with _in_style():
+                ax = function(*data, **arguments)
+            keep_wrapped(ax, ax.xaxis.label)
+            keep_wrapped(ax, ax.yaxis.label)
+            return ax
+
+        above, returns, below = (inspect.getdoc(function) or "").partition("Returns\n-------")
+        summary, _, own = above.partition(HEADING)
+        styled.__doc__ = summary + HEADING + PARAMETERS + own + returns + below
+        return documented(after, reads_counts)(styled)
+
+    return decorate
 
 
 @contextmanager
 def _in_style() -> Iterator[None]:
     # rc_context would also undo what a notebook's backend sets as it loads, and no figure would show.
-    before = {name: rcParams[name] for name in STYLE}
-    rcParams.update(STYLE)
+    ours = {name: value for name, value in DEFAULTS.items() if rcParams[name] == rcParamsDefault[name]} | STYLE
+    ours["font.family"] = list(dict.fromkeys([*rcParams["font.family"], SPARE_FONT]))
+    before = {name: rcParams[name] for name in ours}
+    rcParams.update(ours)
     try:
         yield
     finally:
@@ -45,53 +90,112 @@ def _in_style() -> Iterator[None]:
 
 
 def axes(ax: Axes | None, width: float, height: float) -> Axes:
+    """The user's, or those of a new figure that has this size in inches at 10 pt."""
     if ax is None:
-        ax = pyplot.subplots(figsize=(width, height))[1]
+        scale = rcParams["font.size"] / 10
+        ax = pyplot.subplots(figsize=(scale * width, scale * height))[1]
         ax.figure.set_layout_engine("constrained", w_pad=0.08, h_pad=0.08)  # type: ignore[union-attr]
         ax.spines[["top", "right"]].set_visible(False)
     for made_earlier in ax.findobj(pyplot.Text):
-        made_earlier.set_parse_math(False)
+        made_earlier.set(parse_math=False, family=list(dict.fromkeys([*made_earlier.get_fontfamily(), SPARE_FONT])))
     return ax
 
 
 def nothing_to_draw(ax: Axes | None, message: str) -> Axes:
     ax = axes(ax, 4, 1.5)
-    ax.text(0.5, 0.5, fill(message, 45), transform=ax.transAxes, ha="center", va="center")
+    message = wrap(message, 0.8 * room(ax)[0], FontProperties())
+    ax.text(0.5, 0.5, message, transform=ax.transAxes, ha="center", va="center")
     ax.set_axis_off()
     return ax
 
 
+def font(of: str = "legend.fontsize") -> FontProperties:
+    """That of a parameter in `rcParams`; by default the one for notes within a plot."""
+    return FontProperties(size=rcParams[of])  # type: ignore[index]
+
+
+def marker(ax: Axes, share: float, asked: float | None = None) -> float:
+    """A diameter in points: the one asked for, or a share of that in `rcParams`, and less in a small panel."""
+    return asked or share * rcParams["lines.markersize"] * _shrinkage(ax)
+
+
+def line(ax: Axes, share: float) -> float:
+    """A width in points, likewise. Presses lose lines under a quarter of a point."""
+    return max(share * rcParams["lines.linewidth"] * _shrinkage(ax), 0.3)
+
+
+def _shrinkage(ax: Axes) -> float:
+    return float(np.clip((room(ax).prod() ** 0.5 / 72 / 4.5) ** 0.5, 0.5, 1))
+
+
+def mark(ax: Axes, x: float) -> None:
+    """The value that means no effect."""
+    ax.axvline(x, color="0.3", linewidth=line(ax, 0.6), zorder=1)
+
+
+def symbol(label: str, size: float, colour: Any, shape: str = "o", **edge: Any) -> Line2D:
+    """An entry of a legend."""
+    return Line2D([], [], ls="", marker=shape, ms=size, color=colour, label=label, **{"mew": 0} | edge)
+
+
 def width_of(labels: Sequence[str]) -> float:
-    """Roughly, in inches."""
+    """Roughly, in inches at 10 pt."""
     return INCHES_PER_LETTER * max((len(line) for label in labels for line in str(label).splitlines()), default=0)
 
 
-def set_title(ax: Axes, *lines: str, letters: int = 55) -> None:
-    ax.set_title("\n".join(fill(line, letters) for line in lines if line), fontsize="medium")
+def set_title(ax: Axes, *lines: str, letters: int = 80) -> None:
+    title = ax.set_title("\n".join(filter(None, lines)))
+    keep_wrapped(ax, title, 0.55 * letters * title.get_fontproperties().get_size())
 
 
 def legend_beside(ax: Axes, handles: Sequence[Artist], **arguments: Any) -> None:
-    """Left to find its own handles, matplotlib would skip the labels that begin with an underscore."""
-    ax.legend(handles=handles, loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", alignment="left", **arguments)
+    add_legend(ax, handles, **arguments)
 
 
 def legend_below(ax: Axes, gap: float, **arguments: Any) -> None:
-    ax.legend(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=gap, fontsize="small", **arguments)
+    add_legend(ax, arguments.pop("handles", None) or ax.get_legend_handles_labels()[0], beside=False, **arguments)
+
+
+def row_names(ax: Axes, labels: Sequence[str], share: float = 0.5) -> list[str]:
+    """Wrapped to a share of the panel's width."""
+    return [wrap(str(label), share * room(ax)[0], font("ytick.labelsize")) for label in labels]
+
+
+def rows_that_fit(ax: Axes, labels: Sequence[str]) -> int:
+    """How many of the first labels have room, under a title and over an axis."""
+    n_lines = np.maximum.accumulate([label.count("\n") + 1 for label in labels])
+    needed = np.arange(1, len(labels) + 1) * (LINE_HEIGHT * n_lines + 0.2) * font("ytick.labelsize").get_size()
+    return max(int((needed <= room(ax)[1] - 6.5 * rcParams["font.size"]).sum()), 1)
+
+
+def axes_with_rows(ax: Axes | None, labels: Sequence[str], width: float, keep_all: bool) -> tuple[Axes, list[str]]:
+    """Axes for rows with long labels, and those labels that have room, wrapped. `width` is without them."""
+    n_lines = max(sum(len(line) // 55 + 1 for line in label.splitlines()) for label in labels)
+    ax = axes(ax, width + min(width_of(labels), 3.8), 1.5 + (0.1 + 0.14 * n_lines) * max(len(labels), 3))
+    labels = row_names(ax, labels)
+    return ax, labels if keep_all else labels[: rows_that_fit(ax, labels)]
 
 
 def label_rows(ax: Axes, labels: Sequence[str]) -> None:
     """From the top down, with every other row shaded."""
     for row in range(0, len(labels), 2):
         ax.axhspan(row - 0.5, row + 0.5, color="0.95", linewidth=0, zorder=0)
+    name_rows(ax, labels)
+
+
+def name_rows(ax: Axes, labels: Sequence[str]) -> None:
     ax.set_ylim(len(labels) - 0.5, -0.5)
-    ax.set_yticks(range(len(labels)), labels, fontsize="small")
-    ax.tick_params(axis="y", length=0)
+    ax.set_yticks(range(len(labels)), labels)
+    ax.tick_params(axis="y", length=0, labelsize=rcParams["ytick.labelsize"])
+    keep_apart(ax.yaxis)
 
 
 def label_rows_beside(ax: Axes, labels: Sequence[str]) -> None:
     beside = ax.secondary_yaxis("right")
-    beside.set_ticks(range(len(labels)), labels, fontsize="small", color="0.3")
+    beside.set_ticks(range(len(labels)), labels, color="0.3")
     beside.tick_params(length=0)
+    beside.spines[:].set_visible(False)
+    keep_apart(beside.yaxis)
 
 
 def colours(adata: AnnData, name: str | None, levels: Sequence[str]) -> dict[str, str]:
@@ -127,3 +231,12 @@ def triplet_title(gene: str, index: str, niche: str, sigma: float) -> str:
 def scale_of(niche: Niche) -> str:
     """What slopes on the niche are per unit of."""
     return {"type": "log(1 + niche density)", "ligand": f"log(1 + {niche.name})", "gradient": niche.name}[niche.kind]
+
+
+def noun(info: NicheInfo) -> str:
+    """What a row of the data is."""
+    return "cell" if info.proportions_key is None else "spot"
+
+
+def does_not_vary(info: NicheInfo, index: str, niche: str) -> str:
+    return f"The {niche} niche does not vary around the {index} {noun(info)}s of any patient"
