@@ -27,7 +27,7 @@ class Expression:
         counts, is_normalised = read_values(adata, replace(settings, layer=layer or settings.layer), default_threads())
         (column,) = np.flatnonzero(features.asked([gene]))
         if is_normalised or settings.measure == "intensity":
-            as_stored = replace(counts, dtype=np.dtype(np.float32))
+            as_stored = replace(counts, dtype=np.dtype(np.float32), unit=None)
             values = as_stored.read(np.arange(adata.n_obs), np.array([column])).ravel().astype(float)
             return cls(values, np.ones(adata.n_obs), "expression" if is_normalised else "intensity")
         values, library = libraries(counts, np.column_stack([features.asked([gene]), features.is_gene])).T

@@ -2,17 +2,22 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from anndata import AnnData
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize, to_hex
+from matplotlib.colors import ListedColormap, Normalize, to_hex
 from matplotlib.lines import Line2D
 
 from spide_scverse._data.obs import labels
 from spide_scverse._data.stored import store
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._legend import Legend, add_colour_bar, add_legend
+
+# Without the palest yellow, in which a thin line is lost.
+AMOUNTS = ListedColormap(colormaps["viridis"](np.linspace(0, 0.9, 128)))
 
 
 def colour_by_arm(ax: Axes, adata: AnnData, key: str, units: pd.DataFrame, legend: Legend = True) -> pd.DataFrame:
@@ -22,8 +27,8 @@ def colour_by_arm(ax: Axes, adata: AnnData, key: str, units: pd.DataFrame, legen
         return units.assign(colour=style.DOWN, line="-")
     if is_continuous(adata, key):
         amount = units["condition"].astype(str).astype(float)
-        scale = ScalarMappable(Normalize(amount.min(), amount.max()), "viridis")
-        label = settings.condition if settings.event is None else f"{settings.event}: events less those expected"
+        scale = ScalarMappable(Normalize(amount.min(), amount.max()), AMOUNTS)
+        label = settings.condition if settings.event is None else f"Excess events ({settings.event})"
         add_colour_bar(ax, scale, label, legend)
         colour = [to_hex(rgba) for rgba in scale.to_rgba(amount.to_numpy())]
         return units.assign(colour=colour, line="-").loc[amount.sort_values().index]

@@ -49,7 +49,7 @@ class Panels:
 
         # Text takes room in points, so it is laid out for about the least that the Axes will get.
         letter = style.font().get_size()
-        free = np.maximum(room(ax) - letter * np.array([2, 10]), room(ax) / 2)
+        free = np.maximum(room(ax) - letter * np.array([9, 10]), room(ax) / 2)
         grids = [np.array([n, -(-len(pieces) // n)]) for n in range(1, len(pieces) + 1)]
         grid = max(grids, key=lambda grid: (free / (pitch * grid)).min())
         points_per_um = (free / (pitch * grid)).min()

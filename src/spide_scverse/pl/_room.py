@@ -86,7 +86,7 @@ def wrap(text: str, width: float, font: FontProperties) -> str:
     for paragraph in text.split("\n"):
         words = [
             part
-            for word in re.findall(r"[^ ]+ *", paragraph)
+            for word in re.findall(r"(?:[^ ]| \+ )+ *", paragraph)
             for part in (re.split(r"(?<=[_/-])(?=\w)", word) if text_width(word.rstrip(), font) > width else [word])
         ]
         lines += min((_filled(words, share * width, font) for share in (0.6, 0.7, 0.8, 0.9, 1)), key=len)

@@ -164,7 +164,7 @@ def row_names(ax: Axes, labels: Sequence[str], share: float = 0.5) -> list[str]:
 def rows_that_fit(ax: Axes, labels: Sequence[str]) -> int:
     """How many of the first labels have room, under a title and over an axis."""
     n_lines = np.maximum.accumulate([label.count("\n") + 1 for label in labels])
-    needed = np.arange(1, len(labels) + 1) * (LINE_HEIGHT * n_lines + 0.2) * font("ytick.labelsize").get_size()
+    needed = np.arange(1, len(labels) + 1) * (1.15 * LINE_HEIGHT * n_lines - 0.25) * font("ytick.labelsize").get_size()
     return max(int((needed <= room(ax)[1] - 6.5 * rcParams["font.size"]).sum()), 1)
 
 

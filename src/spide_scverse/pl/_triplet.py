@@ -12,7 +12,7 @@ from spide_scverse.pl._curves import IndexCells, draw_curves
 from spide_scverse.pl._legend import Legend
 from spide_scverse.pl._rows import shown_sigma
 
-FIFTHS = ["lowest", "2", "3", "4", "highest"]
+FIFTHS = ["low", "2", "3", "4", "high"]
 
 
 @style.plot(after="tl.fit", reads_counts=True)

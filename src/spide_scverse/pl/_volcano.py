@@ -76,17 +76,25 @@ def volcano(
     called = (table["qvalue"] <= fdr).to_numpy()
     suspect = table.get("leak_suspect", pd.Series(False, table.index)).to_numpy()
 
+    # A few noisy rows would otherwise squeeze the rest into a line.
+    effect = np.abs(points[:, 0])
+    widest = 1.35 * max(min(effect.max(), 2 * np.quantile(effect, 0.99)), effect[called].max(initial=1e-3))
+    beyond, points[:, 0] = effect > widest, points[:, 0].clip(-widest, widest)
     # Points that would hide each other are drawn once.
     pixels = pd.DataFrame((points * RESOLUTION / np.ptp(points, axis=0).clip(1e-9)).round())
     size, edge, handles = style.marker(ax, 0.6, marker_size), style.line(ax, 0.5), []
-    ax.scatter(*points[~called & ~pixels.duplicated()].T, s=(0.7 * size) ** 2, c="0.75", linewidths=0, rasterized=True)
+    grey = ~called & ~beyond & ~pixels.duplicated()
+    ax.scatter(*points[grey].T, s=(0.7 * size) ** 2, c="0.75", linewidths=0, rasterized=True)
     colour = np.where(table["estimate"] > 0, style.UP, style.DOWN)
     for rows, label, face in ((called & ~suspect, f"q ≤ {fdr:g}", None), (called & suspect, style.SUSPECT, "none")):
         if rows.any():
             look = {"facecolors": face or colour[rows], "edgecolors": colour[rows], "linewidths": edge}
             ax.scatter(*points[rows].T, s=size**2, gid=label, rasterized=rows.sum() > POINTS_AVOIDED, **look)
             handles.append(style.symbol(f"{label} ({rows.sum():,})", size, face or "0.3", mec="0.3", mew=edge))
-    widest, highest = np.abs(points).max(0).clip(1e-3) * (1.35, 1.15)
+    if beyond.any():
+        look = {"marker": "D", "ms": 0.8 * size, "mew": 0, "color": "0.6", "ls": "", "clip_on": False}
+        handles += ax.plot(*points[beyond].T, label=f"off the scale ({beyond.sum():,})", **look)
+    highest = 1.15 * max(points[:, 1].max(), 1e-3)
     ax.axvline(0, color="0.85", linewidth=edge, zorder=0)
     ax.set(xlabel=_effect(x, table), ylabel="−log₁₀ p", xlim=(-widest, widest), ylim=(0, highest))
 
