@@ -1,3 +1,4 @@
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -7,46 +8,12 @@ from helpers import analyse, simulate
 from matplotlib import pyplot
 from matplotlib.colors import to_hex
 from matplotlib.text import Text
+from plot_helpers import all_with_gid, every_plot, follow_up, strongest, texts, with_gid
 
 import spide_scverse as spide
 from spide_scverse.pl import _panels
 
 MATH = r"$\nope$"
-
-
-@pytest.fixture(scope="module")
-def done():
-    adata = simulate(n_pooled=20, n_condition=10, leakage=0.1)
-    adata.uns["cell_type_colors"] = np.array(["#111111", "#222222", "#333333"])
-    adata.uns["condition_colors"] = ["#aa0000", "#0000bb"]
-    analyse(adata, {"sigma": (30, 60)})
-    # A call that leakage moved by half is rare, so some are marked.
-    table = adata.uns["spide"]["test"]["tables"]["pooled"]["triplet"]
-    table["leak_suspect"] = table.index % 3 == 1
-    spide.tl.gene_sets(adata, net={"a": adata.var_names[:12], "b": adata.var_names[12:24]}, progress=False)
-    return adata
-
-
-def strongest(adata):
-    row = spide.get.results(adata).iloc[0]
-    return {"gene": row["gene"], "index": row["index_type"], "niche": row["niche_type"]}
-
-
-def with_gid(ax, gid):
-    (artist,) = [child for child in ax.get_children() if child.get_gid() == gid]
-    return artist
-
-
-def texts(labels):
-    return [label.get_text() for label in labels]
-
-
-def every_plot(adata):
-    triplet = strongest(adata)
-    arguments = {"niche": {"niche": triplet["niche"]}} | dict.fromkeys(
-        ["spatial", "gradient", "triplet", "slopes"], triplet
-    )
-    return [(getattr(spide.pl, name), arguments.get(name, {})) for name in spide.pl.__all__]
 
 
 def test_qq_has_each_types_pvalues_in_its_colour(done):
@@ -78,11 +45,50 @@ def test_pairs_counts_the_calls_that_leakage_does_not_explain(done):
 def test_volcano_marks_suspects_and_keeps_its_labels_apart(done):
     ax, calls = spide.pl.volcano(done, test="pooled", n_labels=15), spide.get.results(done, test="pooled", fdr=0.05)
     for gid, rows in {"q ≤ 0.05": ~calls["leak_suspect"], "leakage could explain": calls["leak_suspect"]}.items():
-        expected = np.column_stack([calls["estimate_per_sd"] / np.log(2), -np.log10(calls["pvalue"])])[rows]
+        expected = np.column_stack([calls["log2fc"], -np.log10(calls["pvalue"])])[rows]
         np.testing.assert_allclose(with_gid(ax, gid).get_offsets(), expected)
     ax.figure.canvas.draw()
-    assert len(ax.texts) >= 10 and ax.texts[0].get_text().startswith(calls["gene"][0] + "\n")
-    assert not any(a.overlaps(b) for a, b in combinations(map(Text.get_window_extent, ax.texts), 2))
+    named, shown = calls[~calls["leak_suspect"]].nsmallest(15, "pvalue"), [t for t in ax.texts if t.get_visible()]
+    assert texts(ax.texts) == [f"{row.gene}\nin {row.index_type}\nnear {row.niche_type}" for row in named.itertuples()]
+    assert len(shown) >= 10 and not any(a.overlaps(b) for a, b in combinations(map(Text.get_window_extent, shown), 2))
+
+
+def test_volcano_takes_another_column_and_puts_wild_rows_at_its_edge(done):
+    adata, calls = done.copy(), spide.get.results(done, fdr=0.05)
+    table = adata.uns["spide"]["test"]["tables"]["condition"]["triplet"]
+    table.loc[table["pvalue"].idxmax(), "estimate_per_sd"] = -90
+    ax = spide.pl.volcano(adata, x="estimate_per_sd")
+    assert sorted(with_gid(ax, "q ≤ 0.05").get_offsets()[:, 0]) == sorted(
+        calls.query("~leak_suspect")["estimate_per_sd"]
+    )
+    assert "per SD" in ax.get_xlabel() and ax.get_xlim()[0] > -9
+    assert "off the scale (1)" in texts(ax.get_legend().get_texts())
+    with pytest.raises(ValueError, match="Did you mean 'log2fc'"):
+        spide.pl.volcano(done, x="log2FC")
+
+
+def test_plots_do_not_rely_on_the_order_of_the_rows(done, monkeypatch):
+    def seen():
+        axes = spide.pl.qq(done), spide.pl.volcano(done), spide.pl.bandwidths(done)
+        return axes[0].lines[0].get_xydata().tolist(), texts(axes[1].texts), texts(axes[2].get_yticklabels())
+
+    expected, results = seen(), spide.get.results
+    monkeypatch.setattr(spide.get, "results", lambda *data, **asked: results(*data, **asked)[::-1])
+    assert seen() == expected
+
+
+def test_pairs_draws_proximity(done):
+    for contrast, name in ((None, "treated - control"), ("pooled", "pooled")):
+        ax = spide.pl.pairs(done, test="proximity", contrast=contrast, fdr=0.5)
+        table = spide.get.results(done, test="proximity").query(f"contrast == {name!r}")
+        rows, columns = texts(ax.get_yticklabels()), texts(ax.get_xticklabels())
+        at = [(columns.index(row.niche_type), rows.index(row.index_type)) for row in table.itertuples()]
+        colours = with_gid(ax, "log2fc").get_array()
+        assert colours.count() == len(table) and [colours[y, x] for x, y in at] == table["log2fc"].tolist()
+        dots = set(map(tuple, with_gid(ax, "calls").get_offsets().tolist()))
+        assert dots == {pair for pair, qvalue in zip(at, table["qvalue"], strict=True) if qvalue <= 0.5}
+    assert dots and "neighbours" in spide.pl.volcano(done, test="proximity").get_xlabel()
+    assert texts(spide.pl.pairs(done, test="proximity", index="type_1").get_yticklabels()) == ["type_1"]
 
 
 @pytest.mark.parametrize("test", ["celltype", "overall"])
@@ -108,10 +114,35 @@ def test_spatial_sets_the_arms_side_by_side(done):
     ax, cells = spide.pl.spatial(done, **triplet), done[done.obs["cell_type"] == triplet["index"]]
     largest = {arm: rows["section"].mode()[0] for arm, rows in cells.obs.groupby("condition", observed=True)}
     assert texts(ax.texts)[:2] == [f"{arm}, {section}" for arm, section in largest.items()]
-    library, (left, right) = np.ravel(cells.X.sum(1)), ax.collections[2:4]
+    library, (left, right) = np.ravel(cells.X.sum(1)), all_with_gid(ax, "index")
     expression = np.log1p(cells[:, triplet["gene"]].X.toarray().ravel() / library * np.median(library))
     np.testing.assert_allclose(right.get_array(), np.sort(expression[cells.obs["section"] == largest["treated"]]))
-    assert left.get_offsets()[:, 0].max() < right.get_offsets()[:, 0].min() and len(ax.collections) == 6
+    assert left.get_offsets()[:, 0].max() < right.get_offsets()[:, 0].min()
+    neighbours, own = all_with_gid(ax, "neighbours")[0], (done.obs["section"] == largest["control"]).to_numpy()
+    xy = done.obsm["spatial"][own] - done.obsm["spatial"][own].min(0)
+    np.testing.assert_allclose(neighbours.get_offsets(), xy[done.obs["cell_type"][own] == triplet["niche"]], atol=1e-4)
+    assert all_with_gid(ax, "niche")[0].get_zorder() < neighbours.get_zorder() < left.get_zorder()
+
+
+def test_spatial_and_both_views_of_a_triplet_are_at_the_bandwidth_of_its_row(done):
+    for _, row in spide.get.results(done).drop_duplicates("sigma").iterrows():
+        triplet = {"gene": row["gene"], "index": row["index_type"], "niche": row["niche_type"]}
+        views = spide.pl.spatial, spide.pl.triplet, partial(spide.pl.triplet, adjusted=False)
+        assert {view(done, **triplet).get_title().split()[-2] for view in views} == {f"{row['sigma']:g}"}
+    assert "near type_1" in spide.pl.spatial(done, gene="gene_0", index="type_1", niche="type_1").get_title()
+
+
+def test_the_raw_view_has_each_patients_plain_means(done):
+    triplet = strongest(done)
+    ax, cells = spide.pl.triplet(done, **triplet, sigma=60, adjusted=False), done.obs["cell_type"] == triplet["index"]
+    table = done.obs.assign(
+        y=done[:, triplet["gene"]].X.toarray().ravel(), x=spide.get.niches(done, sigma=60)[triplet["niche"]]
+    )
+    for patient, own in table[cells].groupby("patient", observed=True):
+        ordered = own.sort_values("x")["y"].to_numpy()
+        means = [part.mean() for part in np.split(ordered, np.round(len(own) * np.arange(1, 5) / 5).astype(int))]
+        np.testing.assert_allclose(with_gid(ax, patient).get_ydata(), means)
+    assert ax.get_ylabel() == "Mean count per cell" and ax.get_ylim()[0] == 0
 
 
 def test_triplet_has_a_line_per_patient_that_follows_its_points(done):
@@ -156,7 +187,7 @@ def test_every_plot_takes_an_axes_a_spatialdata_and_dollar_signs(design):
     adata.obs[["patient", "section"]] = adata.obs[["patient", "section"]].astype(str) + MATH
     adata.var_names += MATH
     arguments = {"three_groups": {"reference": "control"}, "paired_groups": {"interaction": "group"}}.get(design, {})
-    spide.tl.gene_sets(analyse(adata, **arguments), net={MATH: adata.var_names[:12]}, progress=False)
+    follow_up(analyse(adata, **arguments), MATH)
     sdata = sd.SpatialData(tables={"table": sd.models.TableModel.parse(adata)})
     for function, arguments in every_plot(adata):
         ax = pyplot.subplots()[1]

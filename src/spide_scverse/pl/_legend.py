@@ -71,7 +71,7 @@ def _keep_under(ax: Axes, drawn: legends.Legend, inches: Affine2D) -> None:
     if drawn is ax.get_legend():
         parts = [*([ax.xaxis] if ax.axison else []), *ax.child_axes]
         taken = Bbox.union([ax.bbox, *filter(None, (part.get_tightbbox() for part in parts))])
-        overhang = max(drawn.get_window_extent().width - ax.bbox.width, 0) / 2
+        overhang = max(ax.bbox.intervalx.mean() + drawn.get_window_extent().width / 2 - taken.x1, 0)
         inches.clear().translate(-overhang / ax.figure.dpi, (taken.y0 - ax.bbox.y0) / ax.figure.dpi - 0.02)
 
 

@@ -9,7 +9,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import PathCollection
-from matplotlib.transforms import Affine2D, ScaledTranslation, blended_transform_factory
+from matplotlib.lines import Line2D
+from matplotlib.transforms import Affine2D, ScaledTranslation, Transform, blended_transform_factory
 from scipy.ndimage import gaussian_filter
 
 from spide_scverse._arrays import Array, members
@@ -62,9 +63,9 @@ class Panels:
             xy[rows] += corner
             ax.annotate(title, corner, (0, letter / 3), textcoords="offset points", va="bottom", font=style.font())
         right, bottom = pitch * (grid - 1) + side
-        _scale_bar(ax, min(side[0], right / 2), bottom + letter / points_per_um)
+        _scale_bar(ax, min(side[0], right / 2))
         margin = 0.015 * side.max()
-        ax.set(xlim=(-margin, right + margin), ylim=(bottom + 1.6 * letter / points_per_um, -above), aspect=1)
+        ax.set(xlim=(-margin, right + margin), ylim=(bottom + margin, -above), aspect=1)
         ax.set_axis_off()
         return cls(ax, pieces, xy)
 
@@ -114,12 +115,10 @@ class Panels:
     def colour_bar(self, drawn: ScalarMappable, label: str, legend: Legend) -> None:
         """Level with the scale bar, which leaves the tissue the whole width."""
         if legend is not False:
-            letter = style.font().get_size()
-            points = (
-                Affine2D().scale(1 / 72) + self.ax.figure.dpi_scale_trans + ScaledTranslation(0, 0, self.ax.transAxes)
-            )
-            along = blended_transform_factory(self.ax.transAxes, points)
-            bar = self.ax.inset_axes((0.52, 0.2 * letter, 0.42, 0.7 * letter), transform=along)
+            letter, lowered = style.font().get_size(), Affine2D()
+            along = blended_transform_factory(self.ax.transAxes, lowered + _from_bottom(self.ax))
+            bar = self.ax.inset_axes((0.52, -1.1 * letter, 0.42, 0.7 * letter), transform=along)
+            when_drawn(self.ax, _clear_of_scale_bar, self.ax, lowered, letter)
             self.ax.figure.colorbar(drawn, cax=bar, orientation="horizontal").outline.set_linewidth(0)
             bar.set_xlabel(label, size=letter, labelpad=letter / 4)
             bar.tick_params(labelsize=letter, length=letter / 3, pad=letter / 4)
@@ -150,8 +149,19 @@ def _to_scale(ax: Axes, points: PathCollection, area: Array, um: float, width: f
     points.set_sizes(area * np.clip(um * extent(ax)[0] / abs(ax.viewLim.width), 0.7 * width, MAX_DIAMETER * width) ** 2)
 
 
-def _scale_bar(ax: Axes, width: float, y: float) -> None:
-    power = 10 ** np.floor(np.log10(width / 2.5))
+def _from_bottom(ax: Axes) -> Transform:
+    """Points from the lower left corner of the Axes."""
+    return Affine2D().scale(1 / 72) + ax.figure.dpi_scale_trans + ScaledTranslation(0, 0, ax.transAxes)
+
+
+def _clear_of_scale_bar(ax: Axes, lowered: Affine2D, letter: float) -> None:
+    lowered.clear().translate(0, -LINE_HEIGHT * letter if extent(ax)[0] < 17 * letter else 0)
+
+
+def _scale_bar(ax: Axes, width: float) -> None:
+    power, y = 10 ** np.floor(np.log10(width / 2.5)), -0.75 * style.font().get_size()
     length = max(step * power for step in (1, 2, 5) if step * power <= width / 2.5)
-    ax.plot([0, length], [y, y], color="black", linewidth=style.line(ax, 1.5), solid_capstyle="butt", gid="scale bar")
-    ax.annotate(f"{length:g} µm", (length, y), (3, 0), textcoords="offset points", va="center", font=style.font())
+    under = blended_transform_factory(ax.transData, _from_bottom(ax))
+    look = {"color": "black", "linewidth": style.line(ax, 1.5), "solid_capstyle": "butt", "gid": "scale bar"}
+    ax.add_artist(Line2D([0, length], [y, y], transform=under, clip_on=False, **look))
+    ax.annotate(f"{length:g} µm", (length, y), (3, 0), under, "offset points", va="center", font=style.font())

@@ -95,7 +95,14 @@ def spatial(
     low, high = min(values.min(), 0), np.quantile(values, 0.99)
     high = max(high, values.max() / 2 * (found.kind == "count")) or values.max() or 1
     drawn = panels.draw(
-        share / share[shown].max(), expression, 0.85 if info.proportions_key else 1, marker_size, cmap=REDS, vmin=low, vmax=high, gid="index"
+        share / share[shown].max(),
+        expression,
+        0.85 if info.proportions_key else 1,
+        marker_size,
+        cmap=REDS,
+        vmin=low,
+        vmax=high,
+        gid="index",
     )
     panels.colour_bar(drawn, f"{gene}, {'intensity' if found.kind == 'intensity' else 'log-normalised'}", legend)
     add_legend(panels.ax, handles + _shade(panels, density, is_index, described), legend, beside=False, handlelength=1)

@@ -103,8 +103,10 @@ def volcano(
         ax, title, style.describe(table[shared].iloc[0]).strip(), "" if called.any() else f"no call at q ≤ {fdr:g}"
     )
     add_legend(ax, handles, legend, beside=False)
-    named = np.flatnonzero(called & ~suspect)[: n_labels]
-    rows_named = table.iloc[named][["gene"]] if is_narrow(ax) and "gene" in table else table.iloc[named].drop(columns=shared)
+    named = np.flatnonzero(called & ~suspect)[:n_labels]
+    rows_named = (
+        table.iloc[named][["gene"]] if is_narrow(ax) and "gene" in table else table.iloc[named].drop(columns=shared)
+    )
     labels = [_name(row, 0.4 * room(ax)[0]) for _, row in rows_named.iterrows()]
     bulk = points[~called][:: max((~called).sum() // POINTS_AVOIDED, 1)]
     label_points(ax, points[named], labels, np.vstack([points[called][:POINTS_AVOIDED], bulk]))
@@ -120,4 +122,4 @@ def _effect(column: str, table: pd.DataFrame) -> str:
 
 def _name(row: pd.Series, width: float) -> str:
     lines = f"{row.get('gene', '')}\n{style.describe(row, '\n')}".splitlines()
-    return wrap("\n".join(filter(None, lines)), width, style.font())
+    return wrap("\n".join(filter(None, lines)).removeprefix("in " * ("gene" not in row)), width, style.font())
