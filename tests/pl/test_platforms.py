@@ -30,10 +30,7 @@ def test_spots_are_called_spots_and_weighted_by_their_share():
     areas = all_with_gid(spide.pl.spatial(adata, **triplet, sections="P00-1"), "index")[0].get_sizes()
     np.testing.assert_allclose(np.sort(areas), np.sort(share[own]) / share[own].max(), rtol=1e-5)
 
-    ax = spide.pl.triplet(adata, **triplet)
-    of_points = [np.polyfit(*points.get_offsets().T, 1)[0] for points in ax.collections]
-    of_lines = [np.polyfit(*line.get_xydata().T, 1)[0] for line in ax.lines if line.get_gid()]
-    assert np.polyfit(of_lines, of_points, 1)[0] == pytest.approx(1, abs=0.3)
+    assert not spide.pl.triplet(adata, **triplet).collections
 
 
 def test_intensities_are_drawn_in_their_own_units_and_survival_as_excess_events():

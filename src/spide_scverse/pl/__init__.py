@@ -6,6 +6,7 @@ from spide_scverse.pl._gradient import gradient
 from spide_scverse.pl._lambda_by_celltype import lambda_by_celltype
 from spide_scverse.pl._niche import niche
 from spide_scverse.pl._pairs import pairs
+from spide_scverse.pl._power import power
 from spide_scverse.pl._qq import qq
 from spide_scverse.pl._slopes import slopes
 from spide_scverse.pl._spatial import spatial
@@ -19,6 +20,7 @@ __all__ = [
     "lambda_by_celltype",
     "niche",
     "pairs",
+    "power",
     "qq",
     "slopes",
     "spatial",

@@ -67,6 +67,7 @@ class Panels:
         margin = 0.015 * side.max()
         ax.set(xlim=(-margin, right + margin), ylim=(bottom + margin, -above), aspect=1)
         ax.set_axis_off()
+        when_drawn(ax, _make_headroom, ax, above * points_per_um, [ax.get_ylim()])
         return cls(ax, pieces, xy)
 
     def draw(self, weight: Array, values: Array, width: float, asked: float | None, **colours: Any) -> ScalarMappable:
@@ -143,6 +144,14 @@ def pieces_of(position: Array, section: pd.Categorical, names: Names) -> pd.Data
         return pieces
     require_known(texts(names) or [""], pieces["section"], "sections", "the sections")
     return pieces.set_index("section").loc[texts(names) or []].reset_index()
+
+
+def _make_headroom(ax: Axes, points: float, limits: list[tuple[float, float]]) -> None:
+    """For the top row's titles, unless the user has changed the limits from those that were last set here."""
+    # More headroom shrinks the tissue, which calls for a little more.
+    for _ in range(3 * (ax.get_ylim() == limits[0])):
+        limits[0] = ax.set_ylim(top=-points * min(abs(ax.viewLim.width) / extent(ax)[0], ax.get_ylim()[0] / points))
+        ax.apply_aspect()
 
 
 def _to_scale(ax: Axes, points: PathCollection, area: Array, um: float, width: float) -> None:

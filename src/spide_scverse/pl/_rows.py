@@ -1,11 +1,12 @@
 """Choose the rows of a result table that a plot shows."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import pandas as pd
 from anndata import AnnData
 
-from spide_scverse._data.obs import text, texts
+from spide_scverse._data.obs import texts
 from spide_scverse._data.stored import store
 from spide_scverse._data.stored.current import find_triplet
 from spide_scverse._messages import require_known
@@ -32,10 +33,8 @@ def chosen_rows(table: pd.DataFrame, contrast: str | None, **names: Names) -> tu
 
 def shown_sigma(adata: AnnData, key: str, gene: str, index: str, niche: str, sigma: float | None) -> float | None:
     """By default the bandwidth of the triplet's row. What was not fitted has no row, and can be drawn all the same."""
-    fit = store.read_fit(adata, key)
-    if sigma is not None or text(index) not in fit.index_names or text(niche) not in fit.niche_names:
-        return sigma
-    fitted = fit.genes.gene[fit.genes.index == fit.index_names.index(text(index))]
-    if text(gene) not in {fit.gene_names[number] for number in fitted}:
-        return None
-    return float(fit.sigmas[find_triplet(adata, key, gene, index, niche, None, None).bandwidth])
+    sigmas = store.read_fit(adata, key).sigmas
+    if sigma is None:
+        with suppress(ValueError):
+            return float(sigmas[find_triplet(adata, key, gene, index, niche, None, None).bandwidth])
+    return sigma

@@ -44,8 +44,8 @@ def triplet(
     Returns
     -------
     The Axes. An adjusted line has the patient's slope from `get.slopes`, its points are fifths of the patient's cells,
-    and both axes are centred on the patient's own means. Unadjusted, a thick line is the mean of an arm's patients, in
-    a band of one standard error.
+    and both axes are centred on the patient's own means. Spots have lines only. Unadjusted, a thick line is the mean of
+    an arm's patients, in a band of one standard error.
 
     Examples
     --------
@@ -67,7 +67,9 @@ def triplet(
     for unit, row in colour_by_arm(ax, adata, key, units, legend).iterrows():
         x, y = bins[unit].T
         ends = np.array([np.nanmin(x), np.nanmax(x)])
-        ax.scatter(x, y, s=area, color=row["colour"], alpha=opacity / 2, linewidths=0)
+        # A spot's own expression is that of all its types, and would not follow the index type's slope.
+        if info.proportions_key is None:
+            ax.scatter(x, y, s=area, color=row["colour"], alpha=opacity / 2, linewidths=0)
         ax.plot(ends, row["slope"] * ends, color=row["colour"], linestyle=row["line"], gid=row["sample"], **look)
     ax.axhline(0, color="0.85", linewidth=style.line(ax, 0.5), zorder=0)
     measure = "intensity" if store.read_fit_info(adata, key).settings.measure == "intensity" else "expression"
