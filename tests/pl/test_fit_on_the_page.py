@@ -43,6 +43,9 @@ def assert_printable(figure, monkeypatch):
     upright = [text for text in written if text.get_rotation() % 90 == 0]
     assert [(a, b) for a, b in combinations(upright, 2) if written[a].overlaps(written[b])] == []
     for ax in figure.axes:
+        for cells in (points for points in ax.collections if not ax.axison and points.get_rasterized()):
+            drawn = ax.transData.transform(cells.get_offsets())
+            assert [text for text, box in written.items() if box.count_contains(drawn)] == []
         assert ax.get_position(original=True).size.min() * 4.8 > 0.6
         assert not ax.get_legend() or not any(ax.get_legend().get_window_extent().overlaps(a.bbox) for a in figure.axes)
 

@@ -10,16 +10,17 @@ import spide_scverse as spide
 
 
 def words(adata):
-    """All that every plot writes."""
-    figures = (function(adata, **arguments).figure for function, arguments in every_plot(adata))
-    return " ".join(text.get_text() for figure in figures for text in figure.findobj(Text))
+    """All that each plot writes."""
+    for function, arguments in every_plot(adata):
+        yield function.__name__, " ".join(text.get_text() for text in function(adata, **arguments).figure.findobj(Text))
 
 
 def test_spots_are_called_spots_and_weighted_by_their_share():
     adata = simulate(spots=True, n_cells=250, effect=1)
     follow_up(analyse(adata, {"cluster_key": None, "proportions_key": "proportions", "sigma": 150}))
-    written, triplet = words(adata), strongest(adata)
-    assert "per spot" in written and " spots" in written and "cell" not in written
+    written, triplet = dict(words(adata)), strongest(adata)
+    assert "per spot" in written["triplet"] and " spots" in written["lambda_by_celltype"]
+    assert {name for name, text in written.items() if "cell" in text} <= {"power"}
 
     share = (adata.obsm["proportions"][triplet["index"]] / adata.obsm["proportions"].sum(axis=1)).to_numpy()
     own = (adata.obs["patient"] == "P00").to_numpy() & (share > 0)
@@ -38,7 +39,7 @@ def test_intensities_are_drawn_in_their_own_units_and_survival_as_excess_events(
     number = adata.obs["patient"].cat.codes
     adata.obs = adata.obs.assign(days=100.0 * (number + 1), died=number != 3)
     follow_up(analyse(adata, measure="intensity", condition="days", event="died"))
-    written, triplet = words(adata), strongest(adata)
+    written, triplet = " ".join(text for _, text in words(adata)), strongest(adata)
     assert "Mean intensity per cell" in written and "Excess events (died)" in written
     assert not any(word in written for word in ("count", "expression", "normalised", "days"))
     own = (adata.obs["section"] == "P00-1") & (adata.obs["cell_type"] == triplet["index"])

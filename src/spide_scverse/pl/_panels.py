@@ -18,7 +18,7 @@ from spide_scverse._data.obs import texts
 from spide_scverse._data.tissue import piece_codes
 from spide_scverse._messages import require_known
 from spide_scverse.pl import _style as style
-from spide_scverse.pl._legend import Legend
+from spide_scverse.pl._legend import Legend, is_narrow
 from spide_scverse.pl._room import LINE_HEIGHT, extent, keep_wrapped, room, when_drawn, wrap
 from spide_scverse.pl._rows import Names
 
@@ -26,6 +26,8 @@ MAX_POINTS = 30_000
 MAX_PIXELS = 400
 PER_ROW = 3
 GAP = 0.08
+# In letter heights, across and down: the margins, title, colour bar and legend.
+AROUND = (4, 10)
 # Of the distance between cells, and in points.
 FILLED, MAX_DIAMETER = 0.9, 9
 
@@ -48,13 +50,11 @@ class Panels:
         inches = size * min((3.2 + 1.5 * per_row) / size[0], (3 + 2 * size[1] / pitch[1]) / size[1])
         ax = style.axes(ax, inches[0] + 0.3, inches[1] + 1.7)
 
-        # Text takes room in points, so it is laid out for about the least that the Axes will get.
         letter = style.font().get_size()
-        free = np.maximum(room(ax) - letter * np.array([9, 10]), room(ax) / 2)
-        grids = [np.array([n, -(-len(pieces) // n)]) for n in range(1, len(pieces) + 1)]
-        grid = max(grids, key=lambda grid: (free / (pitch * grid)).min())
-        points_per_um = (free / (pitch * grid)).min()
-        titles = [wrap(title, points_per_um * side[0], style.font()) for title in titles]
+        grid, points_per_um = _best_grid(len(pieces), pitch, room(ax), letter)
+        titles = [wrap(title, points_per_um * pitch[0], style.font()) for title in titles]
+        # Text takes room in points, so it gets enough for a panel that its neighbours have squeezed.
+        points_per_um *= 0.7 if is_narrow(ax) else 1
         n_lines = max(len(title.splitlines()) for title in titles)
         above = letter * (LINE_HEIGHT * n_lines + 0.5) / points_per_um
         pitch[1] = side[1] + above + GAP * side.max() / 2
@@ -65,7 +65,7 @@ class Panels:
         right, bottom = pitch * (grid - 1) + side
         _scale_bar(ax, min(side[0], right / 2))
         margin = 0.015 * side.max()
-        ax.set(xlim=(-margin, right + margin), ylim=(bottom + margin, -above), aspect=1)
+        ax.set(xlim=(-margin, right + margin), ylim=(bottom + margin, -above), aspect=1, anchor="N")
         ax.set_axis_off()
         when_drawn(ax, _make_headroom, ax, above * points_per_um, [ax.get_ylim()])
         return cls(ax, pieces, xy)
@@ -144,6 +144,15 @@ def pieces_of(position: Array, section: pd.Categorical, names: Names) -> pd.Data
         return pieces
     require_known(texts(names) or [""], pieces["section"], "sections", "the sections")
     return pieces.set_index("section").loc[texts(names) or []].reset_index()
+
+
+def _best_grid(n: int, pitch: Array, panel: Array, letter: float) -> tuple[Array, float]:
+    """The columns and rows that make n pieces largest, and about how many points a µm then has."""
+    columns = np.arange(1, n + 1)
+    grids = np.column_stack([columns, -(-n // columns)])
+    free = np.maximum(panel - letter * (AROUND + grids * (0, 2)), panel / 4)
+    scales = (free / (pitch * grids)).min(1)
+    return grids[scales.argmax()], scales.max()
 
 
 def _make_headroom(ax: Axes, points: float, limits: list[tuple[float, float]]) -> None:
