@@ -3,6 +3,9 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 from helpers import direct_niches, simulate
+from scipy.optimize import curve_fit
+from scipy.spatial.distance import cdist
+from scipy.stats import norm
 
 import spide_scverse as spide
 
@@ -68,3 +71,37 @@ def test_the_truth_is_what_a_poisson_regression_finds():
 def test_a_seed_fixes_the_cohort():
     assert (spide.datasets.toy().X != spide.datasets.toy().X).nnz == 0
     assert simulate(rng=1).X.sum() != simulate(rng=2).X.sum()
+
+
+@pytest.mark.parametrize("design", ["two_groups", "three_groups", "continuous", "paired", "paired_groups"])
+def test_spots_have_weights_that_are_near_their_cells_shares(design):
+    adata = simulate(spots=True, design=design, n_cells=100, n_genes=100, unseen=0.1)
+    weights, true = adata.obsm["proportions"], adata.obsm["true_proportions"]
+    np.testing.assert_allclose(weights.sum(axis=1), 1)
+    assert weights.corrwith(true).between(0.7, 0.995).all() and "cell_type" not in adata.obs
+
+
+def test_the_truth_of_spots_is_what_a_regression_on_their_parts_finds():
+    adata = simulate(spots=True, n_samples=4, n_cells=900, n_pooled=2, n_condition=0, effect=0.3, patient_shift=0)
+    shares, xy, niches = adata.obsm["true_proportions"].to_numpy(), adata.obsm["spatial"], []
+    for rows in adata.obs.groupby("section", observed=True).indices.values():
+        inside = (norm.cdf(xy[rows].max(0), xy[rows], 150) - norm.cdf(xy[rows].min(0), xy[rows], 150)).prod(1)
+        niche = np.log1p(np.exp(-0.5 * (cdist(xy[rows], xy[rows]) / 150) ** 2) @ (shares[rows] / inside[:, None]) / 2)
+        niches.append(niche - np.stack([np.average(niche, 0, present) for present in (shares[rows] > 0).T])[:, None])
+    for row in adata.uns["truth"].itertuples():
+        index, counts = int(row.index_type[-1]), adata.to_df()[row.gene].to_numpy()
+        niche = np.hstack(niches)[index, :, int(row.niche_type[-1])]
+
+        def mean(_, slope, *levels, index=index, niche=niche):
+            return (shares * np.exp(levels + np.outer(slope * niche, np.arange(3) == index))).sum(1)
+
+        slope = curve_fit(mean, None, counts, [0, 3, 3, 3])[0][0]
+        assert slope == pytest.approx(row.estimate, rel=0.35)
+
+
+def test_intensities_are_fractions_in_each_channels_unit():
+    adata = simulate(measure="intensity", mean_count=10)
+    assert (adata.X.data % 1 > 0).mean() > 0.99
+    assert np.corrcoef(np.log(adata.to_df().mean()), np.log(adata.var["gain"]))[0, 1] > 0.7
+    with pytest.raises(ValueError, match="Choose one of"):
+        simulate(measure="intensity", spots=True)
