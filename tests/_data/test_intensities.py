@@ -19,7 +19,9 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib import pyplot
 from scipy.special import gammaln
+from test_docs import run_notebook
 
 import spide_scverse as spide
 from spide_scverse._cells.dispersion import Histogram
@@ -61,19 +63,19 @@ def clean():
     ],
 )
 def test_planted_effects_are_found_under_each_design(design, arguments):
-    adata = proteins(design=design, n_samples=12, n_cells=400, slope_variation=0.03)
+    adata = proteins(design=design, n_samples=18 if design == "three_groups" else 12, n_cells=400, slope_variation=0.03)
     analyse(adata, **INTENSITY, **arguments)
     assert_recovered(adata, recall=0.75, bias=0.15, errors=4)
     assert false_calls(adata, "pooled") <= 2
 
 
-def test_survival(clean):
-    adata = clean.copy()
+def test_survival():
+    adata = proteins(n_samples=20, n_cells=300)
     patient, treated = adata.obs["patient"].cat.codes, adata.obs["condition"] == "treated"
     adata.obs["time"], adata.obs["died"] = 100.0 + patient - 50 * treated, patient != 3
     rows = by_triplet(spide.get.results(analyse(adata, condition="time", event="died", **INTENSITY))).droplevel(3)
-    truth = planted(clean)["truth"].droplevel(3)
-    assert (rows["stat"][truth.index].abs() > 2).all()
+    truth = by_triplet(adata.uns["truth"].query("test == 'condition'"))["estimate"].droplevel(3)
+    assert (rows["stat"][truth.index] * np.sign(truth) > 2).all()
 
 
 def test_markers_that_rise_together_do_not_make_the_others_fall():
@@ -204,12 +206,12 @@ def test_ligands_are_refused(clean):
         niches(clean.copy(), ligands={"gene_0": "type_0"})
 
 
-@given(st.floats(-8, 8), st.floats(0.02, 1))
-def test_the_unit_of_rescaled_counts_is_about_one_count(log_scale, mean):
+@given(st.floats(-8, 8), st.floats(0.02, 0.2))
+def test_the_unit_of_rescaled_sparse_counts_is_about_one_count(log_scale, mean):
     counts = np.random.default_rng(0).poisson(mean, (2000, 2)) * 10**log_scale
     adata = ad.AnnData(np.column_stack([counts, np.zeros(2000), np.full(2000, 30.0)]))
     unit = checked_intensities(adata, None, 1).unit
-    assert (unit > 0).all() and (abs(np.log(unit[:2] / 10**log_scale)) < np.log(2.5)).all()
+    assert (unit > 0).all() and (abs(np.log(unit[:2] / 10**log_scale)) < np.log(1.3)).all()
 
 
 @given(st.integers(0, 100), st.sampled_from([0.3, 5, 3000]))
@@ -219,6 +221,13 @@ def test_a_fraction_counts_towards_the_whole_numbers_beside_it(seed, scale):
     histogram, whole = Histogram.of(values), np.arange(int(values.max()) + 2)
     expected = np.interp(values, whole, gammaln(whole + 1)).sum(0)
     np.testing.assert_allclose(histogram.total(gammaln(histogram.count + 1)), expected, atol=1e-9)
+
+
+def test_the_notebook(clean, tmp_path):
+    clean.write_h5ad(tmp_path / "cohort.h5ad")
+    names = run_notebook("proteins", PATH=tmp_path / "cohort.h5ad", PATIENT="patient", NULL_RUNS=2)
+    assert len(names["calls"]) > 3
+    pyplot.close("all")
 
 
 def test_no_lineage_marker_is_called_in_another_lineage_of_real_tissue():

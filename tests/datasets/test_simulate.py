@@ -102,6 +102,6 @@ def test_the_truth_of_spots_is_what_a_regression_on_their_parts_finds():
 def test_intensities_are_fractions_in_each_channels_unit():
     adata = simulate(measure="intensity", mean_count=10)
     assert (adata.X.data % 1 > 0).mean() > 0.99
-    assert np.corrcoef(np.log(adata.to_df().mean()), np.log(adata.var["gain"]))[0, 1] > 0.7
+    assert np.corrcoef(np.log(adata.X.toarray().mean(0)), np.log(adata.var["gain"]))[0, 1] > 0.7
     with pytest.raises(ValueError, match="Choose one of"):
         simulate(measure="intensity", spots=True)

@@ -68,7 +68,7 @@ class Channels:
 
 
 def units(values: CountReader, mean: Array) -> Array:
-    """The variance over the mean, once each channel is cut down to its dim values. For Poisson counts that is 1."""
+    """The variance over the mean, once each channel is cut down to its dim values. For sparse counts it is near 1."""
     scale, n_bins = np.where(mean > 0, mean, 1), len(EDGES) + 1
 
     def tally(_: slice, genes: slice, piece: sparse.csr_array) -> tuple[slice, Array]:

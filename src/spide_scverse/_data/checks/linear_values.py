@@ -6,8 +6,8 @@ from spide_scverse._cells.survey import libraries
 from spide_scverse._data.counts import CountReader
 from spide_scverse._data.intensities import Channels
 
-# Totals that differ by less than this share were made equal.
-SAME_TOTALS = 1e-4
+# Totals whose range is below this share of one channel's SD were made equal.
+SAME_TOTALS = 1e-3
 UNDO = (
     "`np.expm1(X)` undoes log1p, and `np.sinh(X)` undoes arcsinh, whatever the cofactor was. Values that were scaled, "
     "clipped or normalised must be read again from the original files."
@@ -24,6 +24,7 @@ def transformed(values: CountReader, channels: Channels, noted_as_logged: bool) 
         found = f"values that look logged: they end at {channels.largest.max():.3g}, and have no long upper tail"
         return found, "If they are linear all the same, multiply them by 1000, which changes no result."
     totals = libraries(values, np.ones(values.shape[1], bool))
-    if (totals > 0).sum() > 1 and np.ptp(totals[totals > 0]) < SAME_TOTALS * totals.max():
+    sd = np.sqrt((channels.powers[1] - channels.powers[0] ** 2).clip(0).max())
+    if (totals > 0).sum() > 1 and np.ptp(totals[totals > 0]) < SAME_TOTALS * sd:
         return "values that were normalised to the same total in each cell", ""
     return None
