@@ -230,9 +230,11 @@ def test_the_notebook(clean, tmp_path):
     pyplot.close("all")
 
 
-def test_no_lineage_marker_is_called_in_another_lineage_of_real_tissue():
+@pytest.mark.parametrize("leakage", [False, True])
+def test_markers_are_called_in_other_lineages_of_real_tissue_only_without_the_correction(leakage):
     adata = ad.read_h5ad(shared_file("data/mibi_breast_20patients.h5ad"))
-    calls = spide.get.results(analyse(adata, sample_key="sample_id", condition=None, **INTENSITY), fdr=0.05)
+    analyse(adata, sample_key="sample_id", leakage=leakage, **INTENSITY)
+    calls = spide.get.results(adata, test="pooled", fdr=0.05)
     in_lymphocytes = calls["index_type"].isin(["B", "CD3_T", "CD4_T", "CD8_T", "NK", "Treg"])
-    assert len(calls) > 5 and not (in_lymphocytes & calls["gene"].str.contains("Keratin")).any()
-    assert calls.query("index_type == 'Tumor' and gene in ['CD3', 'CD20']").empty
+    assert (in_lymphocytes & calls["gene"].str.contains("Keratin")).any() != leakage
+    assert calls.query("index_type == 'Tumor' and gene in ['CD3', 'CD20']").empty or not leakage

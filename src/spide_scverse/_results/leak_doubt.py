@@ -55,11 +55,21 @@ def unseen_leakage(fit: Fit, contrast: int) -> Array:
         contrast == 0
     )
     unseen = UNSEEN_SLOPE * np.minimum(leaked * (shares.max(0) / own.clip(1e-12) - 1), 1)
-    return np.hypot(unseen, _own_spillover(fit)) if contrast == 0 and _has_markers(fit) else unseen
+    if contrast or not _has_markers(fit):
+        return unseen
+    return np.sqrt(unseen**2 + _own_spillover(fit) ** 2 + _dilution(fit, own, leaked) ** 2)
 
 
 def _has_markers(fit: Fit) -> bool:
     return fit.units_of_genes is not None and np.array_equal(fit.centring, NO_CENTRING)
+
+
+def _dilution(fit: Fit, own: Array, leaked: float) -> Array:
+    """A type's own marker is dimmer in an outline that has other types beside it, in place of its own."""
+    index_type, totals = fit.index.cell_type[fit.genes.index], fit.gene_totals[:, fit.genes.gene]
+    others = totals.sum(0) - totals[index_type, np.arange(len(own))]
+    others /= (fit.type_totals.sum() - fit.type_totals[index_type]).clip(1e-9)
+    return UNSEEN_SLOPE * (leaked * (own / others.clip(1e-12) - 1)).clip(0, 1)
 
 
 def _own_spillover(fit: Fit) -> Array:
