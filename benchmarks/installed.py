@@ -53,7 +53,7 @@ with tempfile.TemporaryDirectory() as name:
         for test in ("condition", "pooled"):
             expected = spide.get.results(adata, test=test)
             pd.testing.assert_frame_equal(spide.get.results(stored, test=test), expected, check_exact=True)
-            table = pd.read_csv(home / f"out/{test}.csv", float_precision="round_trip")
+            table = pd.read_csv(home / f"out/{test}.csv")
             assert table["qvalue"].tolist() == expected["qvalue"].tolist()
         assert (home / "again.html").read_bytes() == (home / "out/report.html").read_bytes()
         print(f"{kind}: {len(expected):,} triplets in each test equal the library's; both commands give one report")
