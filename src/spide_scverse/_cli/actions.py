@@ -14,13 +14,20 @@ from spide_scverse._cli.options import add_options, given, keywords
 from spide_scverse._data.checks.arguments import check_share, check_whole
 from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.stored import store
+from spide_scverse._messages import require_known
 from spide_scverse._report.contents import NICHE_TESTS, TESTS, result_tables
 from spide_scverse._report.page import report
+from spide_scverse._report.retested import stored_checks
 from spide_scverse._report.staging import staged
 from spide_scverse.tl._calibrate import Null
 
 ANALYSIS, REPORT, WORKBOOK = "analysis.h5ad", "report.html", "tables.xlsx"
-TABLES = ("summary", *TESTS, *(f"{test}_genes" for test in NICHE_TESTS), "sensitivity", "excluded")
+TABLES = (
+    "summary",
+    *TESTS,
+    *(f"{test}_{more}" for test in NICHE_TESTS for more in ("genes", "sensitivity")),
+    "excluded",
+)
 OUTPUTS = (ANALYSIS, REPORT, WORKBOOK, *(f"{name}.csv" for name in TABLES))
 COMMON = ("layer", "size_key", "n_jobs", "table_key", "key")
 
@@ -43,6 +50,17 @@ def describe_run(parser: ArgumentParser) -> None:
     checks.add_argument("--calibrate", choices=get_args(Null), help="Run the tests on data shuffled under this null.")
     checks.add_argument("--runs", dest="n", type=int, default=SUPPRESS, help="The shuffles. Default: 10.")
     add_options(checks, tl.calibrate, {*keywords(tl.fit), "null", "n"})
+    columns: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "TEXT"}
+    checks.add_argument(
+        "--sensitivity", action="store_true", help="Retest calls without each patient, and by bandwidth."
+    )
+    checks.add_argument("--sensitivity-within", help="Also retest them within each of these columns.", **columns)
+    checks.add_argument("--sensitivity-covariates", help="Also retest them adjusted for these columns.", **columns)
+    pairs = parser.add_argument_group("proximity (tl.proximity)")
+    pairs.add_argument(
+        "--proximity", action="store_true", help="Also test which types lie together, by the same design."
+    )
+    pairs.add_argument("--proximity-within", metavar="TEXT", help="Do so within this column's tissue domains.")
     add_options(parser.add_argument_group("report"), report, COMMON)
 
 
@@ -103,17 +121,26 @@ def _checked(asked: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _analyse(data: Data, asked: Mapping[str, Any]) -> None:
+    within, covariates = asked["sensitivity_within"] or [], asked["sensitivity_covariates"] or []
+    obs = resolve_table(data, asked.get("table_key")).obs
+    for name in ("sensitivity_within", "sensitivity_covariates"):
+        require_known(asked[name] or [], obs.columns, name, "the columns of obs")
     tl.niches(data, **given(tl.niches, asked))
+    if asked["proximity"] or asked["proximity_within"]:
+        tl.proximity(data, **given(tl.proximity, asked) | {"within": asked["proximity_within"]})
     tl.fit(data, **given(tl.fit, asked))
     tl.test(data, **given(tl.test, asked) | {"min_samples": asked["test_min_samples"]})
     if asked["calibrate"]:
         tl.calibrate(data, null=asked["calibrate"], **given(tl.calibrate, asked))
+    if asked["sensitivity"] or within or covariates:
+        tl.sensitivity(data, **given(tl.sensitivity, asked) | {"within": within, "covariates": covariates})
 
 
 def _all_tables(adata: AnnData, key: str) -> dict[str, pd.DataFrame]:
     tables = result_tables(adata, key)
     for test in store.read_results(adata, key).tables:
         tables[f"{test}_genes"] = get.results(adata, test=test, level="gene", key=key)
+    tables |= {f"{test}_sensitivity": checks for test, checks in stored_checks(adata, key).items()}
     summary = pd.DataFrame(get.summary(adata, key=key)).reset_index()
     return {"summary": summary, **tables, "excluded": get.excluded(adata, key=key)}
 

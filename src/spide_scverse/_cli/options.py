@@ -58,8 +58,8 @@ def add_options(group: argparse._ActionsContainer, step: Step, without: Collecti
             group.add_argument(flag(name), default=argparse.SUPPRESS, **form)
 
 
-def given(step: Step, options: Mapping[str, Any], without: Collection[str] = ()) -> dict[str, Any]:
-    return {name: options[name] for name in keywords(step) if name in options and name not in without}
+def given(step: Step, options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in keywords(step) if name in options}
 
 
 def as_options(text: str, names: Collection[str]) -> str:

@@ -12,8 +12,18 @@ MAX_ROWS = 40_000
 NEAR_MISSES = 100
 COLUMNS = [
     *("gene", "gene_set", "test", "index_type", "niche_type", "region", "contrast", "log2fc", "qvalue", "pvalue"),
-    *("empirical_fdp", "leak_suspect", "sigma", "estimate", "ci_low", "ci_high", "slope_reference", "slope_other"),
-    *("n_samples", "n_genes", "detected", "type_share", "leaked_share"),
+    *(
+        "empirical_fdp",
+        "leak_suspect",
+        "survives",
+        "sigma",
+        "estimate",
+        "ci_low",
+        "ci_high",
+        "slope_reference",
+        "slope_other",
+    ),
+    *("n_samples", "n_genes", "detected", "type_share", "leaked_share", "fails"),
 ]
 
 

@@ -78,7 +78,7 @@ def arguments(adata: AnnData, key: str) -> dict[str, str]:
     }
     for test, calibration in store.read_calibrations(adata, key).items():
         steps[f"calibrate ({test})"] = json.loads(calibration.arguments)
-    for step in store.ANSWERS:
+    for step in (*store.ANSWERS, "sensitivity"):
         if store.has(adata, key, step):
             steps[step] = json.loads(store.read_answer(adata, key, step).arguments)
     return {

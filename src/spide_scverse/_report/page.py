@@ -12,7 +12,7 @@ from spide_scverse._data.checks.arguments import check_share, check_whole
 from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.stored import store
 from spide_scverse._docstrings import documented
-from spide_scverse._report import digests, pictures
+from spide_scverse._report import digests, pictures, retested
 from spide_scverse._report.call_tables import call_tables
 from spide_scverse._report.contents import NICHE_TESTS, result_tables
 from spide_scverse._report.staging import staged
@@ -70,6 +70,8 @@ def _parts(adata: AnnData, key: str, fdr: float, n_top: int, layer: str | None) 
     tables, fit = result_tables(adata, key), store.read_fit(adata, key)
     niches, info = store.read_niche_info(adata, key), store.read_fit_info(adata, key)
     options, summary = store.read_results(adata, key).options, get.summary(adata, key=key)
+    checks = retested.stored_checks(adata, key)
+    tables |= {test: retested.with_verdicts(tables[test], own) for test, own in checks.items()}
     calls = {test: table[table["qvalue"] <= fdr] for test, table in tables.items()}
     of_niches = {test: calls[test] for test in NICHE_TESTS if test in calls}
     words = Words.of(niches, info.settings, any(note.kind == "spatial blocks" for note in info.notes))
@@ -93,6 +95,7 @@ def _parts(adata: AnnData, key: str, fdr: float, n_top: int, layer: str | None) 
         "glossary": words.glossary([*types, *(name for table in shown.values() for name in table["columns"])]),
         "inflation": pictures.inflation(adata, key, list(of_niches)),
         "maps": pictures.maps(adata, key, calls, fdr),
+        "checks": {test: retested.outcomes(calls[test], checks[test]) for test in of_niches if test in checks},
         "top": top_calls(adata, key, of_niches, n_top, layer),
     }
 

@@ -37,6 +37,9 @@ class Words:
     def say(self, section: str, name: str) -> str:
         return WORDING[section][name].format_map(vars(self))
 
+    def reading(self, test: str) -> str:
+        return self.say("readings", test) if test in WORDING["readings"] else ""
+
     def glossary(self, columns: Iterable[str]) -> dict[str, str]:
         used = set(columns)
         return {name: self.say("columns", name) for name in WORDING["columns"] if name in used}
