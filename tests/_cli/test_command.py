@@ -16,7 +16,7 @@ import openpyxl
 import pandas as pd
 import pytest
 from hatchling.builders.wheel import WheelBuilder
-from helpers import analyse, assert_same_results
+from helpers import analyse, assert_same_results, simulate
 
 import spide_scverse as spide
 from spide_scverse._cli import actions, spreadsheets
@@ -153,3 +153,43 @@ def test_no_label_becomes_a_formula(monkeypatch):
     rows = [row for sheet in openpyxl.load_workbook("calls.xlsx") for row in sheet.iter_rows(min_row=2)]
     assert [[cell.value for cell in row] for row in rows] == [[label, label, -1.5] for label in labels]
     assert {cell.data_type for row in rows[:-1] for cell in row[:2]} == {"s"}
+
+
+@pytest.mark.parametrize(
+    ("simulated", "options", "said", "unsaid"),
+    [
+        (
+            {"spots": True, "n_cells": 200},
+            "--proportions-key proportions --condition condition",
+            "spots from",
+            "cells from",
+        ),
+        (
+            {"measure": "intensity"},
+            "--cluster-key cell_type --measure intensity --sensitivity",
+            "Each protein",
+            "binomial",
+        ),
+        (
+            {},
+            "--cluster-key cell_type --condition days --event died --proximity",
+            "not a hazard ratio",
+            "on the condition",
+        ),
+        (
+            {"design": "three_groups"},
+            "--cluster-key cell_type --condition condition --contrasts all",
+            "treated - combined|combined - treated",
+            "Cox",
+        ),
+    ],
+)
+def test_other_kinds_of_study_get_their_own_words(simulated, options, said, unsaid):
+    adata = simulate(**{"n_samples": 12, "n_cells": 250, "n_genes": 20} | simulated)
+    adata.obs["days"], adata.obs["died"] = 10.0 + 7.5 * adata.obs["patient"].cat.codes, True
+    adata.write_h5ad("other.h5ad")
+    common = "run other.h5ad --out out --library-key section --sample-key patient --no-progress --n-top 0"
+    main([*common.split(), *options.split(), "--sigma", "150" if "spots" in simulated else "30"])
+    page = Path("out/report.html").read_text("utf-8")
+    assert re.search(said, page) and unsaid not in page
+    assert Path("out/proximity.csv").exists() == ("--proximity" in options)

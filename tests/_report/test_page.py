@@ -8,7 +8,7 @@ from html import unescape
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import analyse, simulate
+from helpers import TRIPLET, analyse, simulate
 from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib import pyplot
@@ -68,6 +68,10 @@ def page(written):
         assert [url for url in requests if not url.startswith("data:")] == [written.as_uri()]
 
 
+def held_tables(path):
+    return [json.loads(table) for table in re.findall(r'application/json">(.*?)</script>', path.read_text("utf-8"))]
+
+
 def shown(table):
     cells = table.locator("tbody tr").evaluate_all("rows => rows.map(row => [...row.cells].map(c => c.textContent))")
     return pd.DataFrame(cells, columns=table.locator("th").all_text_contents())
@@ -107,8 +111,7 @@ def test_it_sorts_filters_and_pages_in_a_browser(page, odd):
 
 
 def test_it_holds_the_librarys_calls_and_leaves_nothing_behind(written, odd):
-    page = written.read_text("utf-8")
-    held = [json.loads(table) for table in re.findall(r'application/json">(.*?)</script>', page)]
+    page, held = written.read_text("utf-8"), held_tables(written)
     tests = ("condition", "pooled", "celltype", "overall")
     assert [table["n_calls"] for table in held] == [len(spide.get.results(odd, test=test, fdr=0.05)) for test in tests]
     assert all(f'id="key-{name}"' in page for table in held for name in table["columns"])
@@ -175,3 +178,21 @@ def test_a_million_calls_take_under_five_megabytes(clean):
     table["gene"] = pd.Categorical.from_codes(rng.integers(20_000, size=len(table)), [f"G{n}" for n in range(20_000)])
     held = call_tables.call_tables({"condition": table}, 0.05)
     assert held["condition"]["n_calls"] == 10**6 and len(json.dumps(held, separators=(",", ":"))) < 5e6
+
+
+def test_it_shows_what_each_call_survives_and_which_types_lie_together(clean, text_of, tmp_path):
+    adata = clean.copy()
+    adata.obs["niche"] = adata.obsm["spide_niche_30"][:, 0]
+    spide.tl.sensitivity(adata, covariates="niche", test="pooled", progress=False)
+    spide.tl.proximity(adata, sample_key="patient", condition="condition", progress=False)
+    text, expected = text_of(adata, n_top=1), spide.get.sensitivity(adata, level="call")
+    assert 0 < expected["survives"].sum() < len(expected)
+    assert f"{expected['survives'].sum()} of the {len(expected)} retested calls survive" in text
+    condition, pooled, *_, proximity = held_tables(tmp_path / "report.html")
+    assert "survives" not in condition["columns"] and "Above 0, the types are closer" in text
+    assert proximity["n_rows"] == len(spide.get.results(adata, test="proximity"))
+    names = [*TRIPLET, "survives"]
+    labels = {name: pooled["columns"][name] for name in names}
+    found = pd.DataFrame({name: pd.Categorical.from_codes(one["codes"], one["labels"]) for name, one in labels.items()})
+    expected["survives"] = np.where(expected["survives"], "yes", "no")
+    assert sorted(found.dropna().to_numpy().tolist()) == sorted(expected[names].to_numpy().tolist())

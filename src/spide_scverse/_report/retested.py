@@ -6,9 +6,9 @@ from typing import Any
 import pandas as pd
 from anndata import AnnData
 
+from spide_scverse import get
 from spide_scverse._data.stored import store
 from spide_scverse._report.contents import TRIPLET
-from spide_scverse.get._sensitivity import sensitivity
 
 type Tables = dict[str, pd.DataFrame]
 OUTCOMES = ["holds", "shrinks", "uncertain", "untested"]
@@ -19,7 +19,7 @@ def stored_checks(adata: AnnData, key: str) -> Tables:
     if not store.has(adata, key, "sensitivity"):
         return {}
     tests = json.loads(store.read_answer(adata, key, "sensitivity").arguments)["test"]
-    return {test: table for test in tests if len(table := sensitivity(adata, test=test, key=key))}
+    return {test: table for test in tests if len(table := get.sensitivity(adata, test=test, key=key))}
 
 
 def with_verdicts(table: pd.DataFrame, checks: pd.DataFrame) -> pd.DataFrame:

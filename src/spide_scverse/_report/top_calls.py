@@ -31,5 +31,5 @@ def _evidence(adata: AnnData, key: str, call: dict[Any, Any], layer: str | None)
     kept = patients["estimate_without"] / call["estimate"]
     return call | {
         "weakest": patients.loc[kept.idxmin()].to_dict() if len(kept) else None,
-        "pictures": [drawn(plot, adata, **triplet) for plot in (pl.triplet, pl.slopes)],
+        "pictures": [drawn(pl.triplet, adata, adjusted=False, **triplet), drawn(pl.slopes, adata, **triplet)],
     }
