@@ -141,6 +141,8 @@ def test_the_methods_follow_the_settings(adata, clean, text_of):
 
 def test_changed_counts_cost_only_the_evidence(clean, text_of):
     adata = clean.copy()
+    with pytest.warns(UserWarning, match="does not draw"):
+        assert f"in {adata.n_obs:,} cells" in text_of(adata[:100].copy(), n_top=1)
     adata.layers["counts"], adata.X = adata.X, adata.X.log1p()
     with pytest.warns(UserWarning, match="does not draw"):
         assert "could not be drawn" in text_of(adata, n_top=1)
@@ -182,8 +184,9 @@ def test_a_million_calls_take_under_five_megabytes(clean):
 
 def test_it_shows_what_each_call_survives_and_which_types_lie_together(clean, text_of, tmp_path):
     adata = clean.copy()
-    adata.obs["niche"] = adata.obsm["spide_niche_30"][:, 0]
-    spide.tl.sensitivity(adata, covariates="niche", test="pooled", progress=False)
+    is_known = (adata.obs["cell_type"] != "type_0").to_numpy()
+    adata.obs["side"] = np.where(is_known, adata.obsm["spatial"][:, 0] // 200, np.nan)
+    spide.tl.sensitivity(adata, within="side", test="pooled", progress=False)
     spide.tl.proximity(adata, sample_key="patient", condition="condition", progress=False)
     text, expected = text_of(adata, n_top=1), spide.get.sensitivity(adata, level="call")
     assert 0 < expected["survives"].sum() < len(expected)
@@ -191,6 +194,9 @@ def test_it_shows_what_each_call_survives_and_which_types_lie_together(clean, te
     condition, pooled, *_, proximity = held_tables(tmp_path / "report.html")
     assert "survives" not in condition["columns"] and "Above 0, the types are closer" in text
     assert proximity["n_rows"] == len(spide.get.results(adata, test="proximity"))
+    assert (
+        f"{(spide.get.results(adata, test='proximity', fdr=0.05)['contrast'] == 'pooled').sum()} for “pooled”" in text
+    )
     names = [*TRIPLET, "survives"]
     labels = {name: pooled["columns"][name] for name in names}
     found = pd.DataFrame({name: pd.Categorical.from_codes(one["codes"], one["labels"]) for name, one in labels.items()})

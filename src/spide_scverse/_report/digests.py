@@ -26,6 +26,7 @@ def findings(tables: Tables, calls: Tables, fit: Fit, summary: pd.DataFrame) -> 
             "test": test,
             "n_tested": len(table),
             "n_calls": len(calls[test]),
+            "by_contrast": calls[test]["contrast"].value_counts(sort=False).to_dict(),
             "n_suspect": calls[test]["leak_suspect"].sum() if "leak_suspect" in table else None,
             "detectable": [
                 size for (name, _), size in zip(detectable.index, detectable, strict=True) if test_of[name] == test
@@ -39,7 +40,9 @@ def by_type(summary: pd.DataFrame, calls: Tables) -> pd.DataFrame:
     """The summary, with the calls at the report's own false discovery rate."""
     found = pd.concat(calls.values()).astype({"contrast": object, "index_type": object})
     counts = found.groupby(["contrast", "index_type"])["leak_suspect"].agg(n_calls="size", n_suspect="sum")
-    return pd.DataFrame(summary).assign(**counts.reindex(summary.index, fill_value=0)).reset_index()
+    table = pd.DataFrame(summary).assign(**counts.reindex(summary.index, fill_value=0)).reset_index()
+    arms = table.filter(["n_reference", "n_other"])
+    return table.assign(**arms.mask((arms == 0).all(axis=1)))
 
 
 def reasons(adata: AnnData, key: str, tests: list[str]) -> Iterator[Row]:

@@ -79,7 +79,8 @@ def _parts(adata: AnnData, key: str, fdr: float, n_top: int, layer: str | None) 
     return {
         "version": version("spide_scverse"),
         "fdr": fdr,
-        "n_rows": adata.n_obs,
+        # The object may have been cut down since the fit.
+        "n_rows": int(niches.fingerprint.partition(":")[0]),
         "fit": fit,
         "niches": niches,
         "settings": info.settings,
