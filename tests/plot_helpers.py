@@ -33,4 +33,5 @@ def every_plot(adata):
 def follow_up(adata, name="first twelve"):
     """The steps after `tl.test` that some plot needs."""
     spide.tl.gene_sets(adata, net={name: adata.var_names[:12]}, progress=False)
+    spide.tl.sensitivity(adata, fdr=0.5, progress=False)
     return adata

@@ -23,4 +23,5 @@ def done():
     table["leak_suspect"] = table.index % 3 == 1
     spide.tl.gene_sets(adata, net={"a": adata.var_names[:12], "b": adata.var_names[12:24]}, progress=False)
     spide.tl.proximity(adata, sample_key="patient", condition="condition", progress=False)
+    spide.tl.sensitivity(adata, progress=False)
     return adata

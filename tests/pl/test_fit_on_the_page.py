@@ -120,6 +120,15 @@ def test_what_the_user_changes_afterwards_stays(done):
     assert figure.axes[1].get_title() == "" and "\n" in figure.axes[2].get_title()
 
 
+def test_cropping_a_vector_file_keeps_the_resolution_of_its_points(done):
+    def images(**cropping):
+        saved = BytesIO()
+        spide.pl.volcano(done).figure.savefig(saved, format="pdf", dpi=300, **cropping)
+        return [int(width) for width in re.findall(rb"/Width (\d+)", saved.getvalue())]
+
+    assert images(bbox_inches="tight") == pytest.approx(images(), abs=3) != []
+
+
 @given(st.lists(st.text("ab_W", min_size=1, max_size=6), min_size=1, max_size=12), st.floats(70, 300))
 def test_wrapping_loses_nothing_and_keeps_to_the_width(words, width):
     font = FontProperties(size=10)

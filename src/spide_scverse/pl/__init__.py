@@ -8,6 +8,7 @@ from spide_scverse.pl._niche import niche
 from spide_scverse.pl._pairs import pairs
 from spide_scverse.pl._power import power
 from spide_scverse.pl._qq import qq
+from spide_scverse.pl._sensitivity import sensitivity
 from spide_scverse.pl._slopes import slopes
 from spide_scverse.pl._spatial import spatial
 from spide_scverse.pl._triplet import triplet
@@ -22,6 +23,7 @@ __all__ = [
     "pairs",
     "power",
     "qq",
+    "sensitivity",
     "slopes",
     "spatial",
     "triplet",

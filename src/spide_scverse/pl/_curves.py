@@ -1,7 +1,7 @@
 """A gene's mean in bins of a niche, with no model: a thin curve for each patient and a thick one for each arm."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -69,7 +69,13 @@ def draw_curves(
     for _, own in points.groupby("unit"):
         colour, line, sample = own[["colour", "line", "sample"]].iloc[0]
         ax.plot(own["x"], own["y"], color=colour, ls=line, lw=style.line(ax, 0.5), alpha=opacity, gid=sample)
-    thick = {"lw": style.line(ax, 1.4), "marker": "o", "ms": style.marker(ax, 0.8, size), "mew": 0, "zorder": 3}
+    thick: dict[str, Any] = {
+        "lw": style.line(ax, 1.4),
+        "marker": "o",
+        "ms": style.marker(ax, 0.8, size),
+        "mew": 0,
+        "zorder": 3,
+    }
     for _, own in (points.assign(colour="black") if is_continuous(adata, key) else points).groupby(["colour", "line"]):
         curve, (colour, line) = own.groupby("x")["y"].agg(["mean", "sem"]), own[["colour", "line"]].iloc[0]
         low, high = curve["mean"] - curve["sem"], curve["mean"] + curve["sem"]

@@ -1,5 +1,7 @@
 """Labels that keep clear of each other and of the points."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.text import Annotation, Text
@@ -18,7 +20,13 @@ LINE_STEPS = np.linspace(0, 1, 16)[:, None]
 def label_points(ax: Axes, points: Array, labels: list[str], others: Array) -> None:
     """Put each label at the nearest free place, whatever size the Axes come to have. One that finds none is hidden."""
     line = {"arrowstyle": "-", "color": "0.6", "linewidth": style.line(ax, 0.35), "shrinkA": 0, "shrinkB": 2}
-    look = {"ha": "center", "va": "center", "font": style.font(), "in_layout": False, "bbox": {"pad": 0, "alpha": 0}}
+    look: dict[str, Any] = {
+        "ha": "center",
+        "va": "center",
+        "font": style.font(),
+        "in_layout": False,
+        "bbox": {"pad": 0, "alpha": 0},
+    }
     texts = [
         ax.annotate(label, point, (0, 0), textcoords="offset points", arrowprops=line, **look)
         for point, label in zip(points, labels, strict=True)
@@ -26,13 +34,13 @@ def label_points(ax: Axes, points: Array, labels: list[str], others: Array) -> N
     when_drawn(ax, _place, ax, texts, others)
 
 
-def _place(ax: Axes, texts: list[Annotation], others: Array) -> None:
+def _place(ax: Axes, texts: list[Annotation], others: Array, renderer: Any) -> None:
     per_point, centres = ax.figure.dpi / 72, ax.transData.transform(others)
     taken, written = np.hstack([centres - per_point, centres + per_point]), np.empty((0, 4))
     for text in (text for text in texts if text.axes is ax):
         text.set_visible(True)
         letter, anchor = text.get_fontproperties().get_size() * per_point, ax.transData.transform(text.xy)
-        half = Text.get_window_extent(text).size / 2 + MARGIN * letter
+        half = np.array(Text.get_window_extent(text, renderer).size) / 2 + MARGIN * letter
         # Outwards first, where a volcano has room.
         angles = np.linspace(0, 2 * np.pi, DIRECTIONS, endpoint=False) + np.pi * (text.xy[0] < 0)
         direction = np.column_stack([np.cos(angles), np.sin(angles)])

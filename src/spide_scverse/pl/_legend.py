@@ -48,7 +48,7 @@ def add_legend(
         }
         return ax.legend(**place | arguments | asked)
     inches = Affine2D()
-    anchor = ax.transAxes + ScaledTranslation(0, 0, inches + ax.figure.dpi_scale_trans)
+    anchor = ax.transAxes + ScaledTranslation(0, 0, inches + ax.figure.dpi_scale_trans)  # type: ignore[arg-type]
     place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": anchor, "borderaxespad": 0}
     drawn = ax.legend(**arguments | place | {"ncols": _columns(labels, width, font)} | asked)
     when_drawn(ax, _keep_under, ax, drawn, inches)
@@ -66,12 +66,12 @@ def _columns(labels: list[str], width: float, font: FontProperties) -> int:
     return 1
 
 
-def _keep_under(ax: Axes, drawn: legends.Legend, inches: Affine2D) -> None:
+def _keep_under(ax: Axes, drawn: legends.Legend, inches: Affine2D, renderer: Any) -> None:
     """One that is wider than the Axes reaches to the left, where their labels have made room already."""
     if drawn is ax.get_legend():
         parts = [*([ax.xaxis] if ax.axison else []), *ax.child_axes]
-        taken = Bbox.union([ax.bbox, *filter(None, (part.get_tightbbox() for part in parts))])
-        overhang = max(ax.bbox.intervalx.mean() + drawn.get_window_extent().width / 2 - taken.x1, 0)
+        taken = Bbox.union([ax.bbox, *filter(None, (part.get_tightbbox(renderer) for part in parts))])
+        overhang = max(ax.bbox.intervalx.mean() + drawn.get_window_extent(renderer).width / 2 - taken.x1, 0)
         inches.clear().translate(-overhang / ax.figure.dpi, (taken.y0 - ax.bbox.y0) / ax.figure.dpi - 0.02)
 
 

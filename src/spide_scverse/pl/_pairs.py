@@ -1,3 +1,5 @@
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib import rcParams
@@ -84,7 +86,7 @@ def _grid(ax: Axes | None, tested: pd.DataFrame) -> Axes:
     side = float(np.clip(6 / max(tested.shape), 0.28, 0.6))
     width = max(side * len(columns), 2) + style.width_of(rows) + 2.4
     ax = style.axes(ax, width, max(side * len(rows), 1.5) + 0.75 * style.width_of(columns) + 1.2)
-    lines = {"edgecolors": "0.9", "linewidth": style.line(ax, 0.3)}
+    lines: dict[str, Any] = {"edgecolors": "0.9", "linewidth": style.line(ax, 0.3)}
     ax.pcolormesh(*_edges(tested), ~tested, cmap=ListedColormap(["white", UNTESTED]), vmin=0, vmax=1, **lines)
     ax.set_xticks(range(len(columns)), columns, rotation=45, ha="right", rotation_mode="anchor")
     if 0.6 * room(ax)[0] / len(columns) < 1.7 * style.font("xtick.labelsize").get_size():
@@ -147,6 +149,7 @@ def _fit_squares(
     share: tuple[float, float],
     asked: float | None,
     most: float,
+    _: Any,
 ) -> None:
     """Markers have these areas, relative to one that takes a share of a square's width and height."""
     largest = asked or min(most, *(extent(ax) / np.abs(ax.viewLim.size) * share))

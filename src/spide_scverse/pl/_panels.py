@@ -9,7 +9,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import PathCollection
+from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
+from matplotlib.text import Text
 from matplotlib.transforms import Affine2D, ScaledTranslation, Transform, blended_transform_factory
 from scipy.ndimage import gaussian_filter
 
@@ -19,7 +21,7 @@ from spide_scverse._data.tissue import piece_codes
 from spide_scverse._messages import require_known
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._legend import Legend, is_narrow
-from spide_scverse.pl._room import LINE_HEIGHT, extent, keep_wrapped, room, when_drawn, wrap
+from spide_scverse.pl._room import LINE_HEIGHT, extent, keep_wrapped, room, text_width, when_drawn, wrap
 from spide_scverse.pl._rows import Names
 
 MAX_POINTS = 30_000
@@ -52,22 +54,21 @@ class Panels:
 
         letter = style.font().get_size()
         grid, points_per_um = _best_grid(len(pieces), pitch, room(ax), letter)
-        titles = [wrap(title, points_per_um * pitch[0], style.font()) for title in titles]
-        # Text takes room in points, so it gets enough for a panel that its neighbours have squeezed.
-        points_per_um *= 0.7 if is_narrow(ax) else 1
-        n_lines = max(len(title.splitlines()) for title in titles)
+        # Text takes room in points, so rows are spaced for a panel that its neighbours have squeezed.
+        points_per_um *= 0.65 if is_narrow(ax) else 1
+        n_lines = max(len(wrap(title, points_per_um * pitch[0], style.font()).splitlines()) for title in titles)
         above = letter * (LINE_HEIGHT * n_lines + 0.5) / points_per_um
-        pitch[1] = side[1] + above + GAP * side.max() / 2
+        pitch[1], names = side[1] + above + GAP * side.max() / 2, {}
         for number, (rows, title) in enumerate(zip(pieces, titles, strict=True)):
             corner = pitch * divmod(number, grid[0])[::-1]
             xy[rows] += corner
-            ax.annotate(title, corner, (0, letter / 3), textcoords="offset points", va="bottom", font=style.font())
+            names[ax.annotate(title, corner, (0, 2), "data", "offset points", va="bottom", font=style.font())] = title
         right, bottom = pitch * (grid - 1) + side
         _scale_bar(ax, min(side[0], right / 2))
         margin = 0.015 * side.max()
         ax.set(xlim=(-margin, right + margin), ylim=(bottom + margin, -above), aspect=1, anchor="N")
         ax.set_axis_off()
-        when_drawn(ax, _make_headroom, ax, above * points_per_um, [ax.get_ylim()])
+        when_drawn(ax, _fit_names, ax, names, side[0] + GAP * side.max() / 2, style.font(), [ax.get_ylim()])
         return cls(ax, pieces, xy)
 
     def draw(self, weight: Array, values: Array, width: float, asked: float | None, **colours: Any) -> ScalarMappable:
@@ -95,7 +96,8 @@ class Panels:
         self, piece: Array, rows: Array, area: Array, width: float, asked: float | None, **colours: Any
     ) -> PathCollection:
         """`width` is relative to the distance between the piece's cells."""
-        points = self.ax.scatter(*self.xy[rows].T, s=area * (asked or 1) ** 2, linewidths=0, rasterized=True, **colours)
+        x, y = self.xy[rows].T
+        points = self.ax.scatter(x, y, s=area * (asked or 1) ** 2, linewidths=0, rasterized=True, **colours)
         if asked is None:
             spacing = (np.ptp(self.xy[piece], axis=0).prod() / len(piece)) ** 0.5
             when_drawn(self.ax, _to_scale, self.ax, points, area, FILLED * width * spacing, width)
@@ -155,24 +157,31 @@ def _best_grid(n: int, pitch: Array, panel: Array, letter: float) -> tuple[Array
     return grids[scales.argmax()], scales.max()
 
 
-def _make_headroom(ax: Axes, points: float, limits: list[tuple[float, float]]) -> None:
-    """For the top row's titles, unless the user has changed the limits from those that were last set here."""
-    # More headroom shrinks the tissue, which calls for a little more.
-    for _ in range(3 * (ax.get_ylim() == limits[0])):
-        limits[0] = ax.set_ylim(top=-points * min(abs(ax.viewLim.width) / extent(ax)[0], ax.get_ylim()[0] / points))
-        ax.apply_aspect()
+def _fit_names(ax: Axes, names: dict[Text, str], um: float, font: FontProperties, limits: list[Any], _: Any) -> None:
+    """Keep each within so many µm, with room over the top row unless the user has set other limits."""
+    # More room shrinks the tissue, which calls for a little more.
+    for _round in range(3):
+        points_per_um = extent(ax)[0] / abs(ax.viewLim.width)
+        wrapped = [wrap(name, um * points_per_um, font) for name in names.values()]
+        size = font.get_size() * min(1, um * points_per_um / max(1, *(text_width(name, font) for name in wrapped)))
+        for label, name in zip(names, wrapped, strict=True):
+            label.set(text=name, size=size)
+        if ax.get_ylim() == limits[0]:
+            height = size * (LINE_HEIGHT * max(len(name.splitlines()) for name in wrapped) + 0.5)
+            limits[0] = ax.set_ylim(top=-min(height / points_per_um, limits[0][0]))
+            ax.apply_aspect()
 
 
-def _to_scale(ax: Axes, points: PathCollection, area: Array, um: float, width: float) -> None:
+def _to_scale(ax: Axes, points: PathCollection, area: Array, um: float, width: float, _: Any) -> None:
     points.set_sizes(area * np.clip(um * extent(ax)[0] / abs(ax.viewLim.width), 0.7 * width, MAX_DIAMETER * width) ** 2)
 
 
 def _from_bottom(ax: Axes) -> Transform:
     """Points from the lower left corner of the Axes."""
-    return Affine2D().scale(1 / 72) + ax.figure.dpi_scale_trans + ScaledTranslation(0, 0, ax.transAxes)
+    return Affine2D().scale(1 / 72) + ax.figure.dpi_scale_trans + ScaledTranslation(0, 0, ax.transAxes)  # type: ignore[arg-type]
 
 
-def _clear_of_scale_bar(ax: Axes, lowered: Affine2D, letter: float) -> None:
+def _clear_of_scale_bar(ax: Axes, lowered: Affine2D, letter: float, _: Any) -> None:
     lowered.clear().translate(0, -LINE_HEIGHT * letter if extent(ax)[0] < 17 * letter else 0)
 
 
@@ -180,6 +189,11 @@ def _scale_bar(ax: Axes, width: float) -> None:
     power, y = 10 ** np.floor(np.log10(width / 2.5)), -0.75 * style.font().get_size()
     length = max(step * power for step in (1, 2, 5) if step * power <= width / 2.5)
     under = blended_transform_factory(ax.transData, _from_bottom(ax))
-    look = {"color": "black", "linewidth": style.line(ax, 1.5), "solid_capstyle": "butt", "gid": "scale bar"}
+    look: dict[str, Any] = {
+        "color": "black",
+        "linewidth": style.line(ax, 1.5),
+        "solid_capstyle": "butt",
+        "gid": "scale bar",
+    }
     ax.add_artist(Line2D([0, length], [y, y], transform=under, clip_on=False, **look))
     ax.annotate(f"{length:g} µm", (length, y), (3, 0), under, "offset points", va="center", font=style.font())

@@ -26,16 +26,19 @@ def room(ax: Axes) -> Array:
     """Roughly the width and height of the whole panel, with its labels. Other panels do not change them."""
     cell = ax.get_subplotspec()
     box = ax.get_position(original=True) if cell is None else cell.get_position(ax.figure)  # type: ignore[arg-type]
-    return box.size * ax.figure.bbox.size * 72 / ax.figure.dpi / INNER_SHARE
+    return np.array(box.size) * ax.figure.bbox.size * 72 / ax.figure.dpi / INNER_SHARE
 
 
 def extent(ax: Axes) -> Array:
     """The width and height of the Axes as they are now."""
-    return ax.bbox.size * 72 / ax.figure.dpi
+    return np.array(ax.bbox.size) * 72 / ax.figure.dpi
 
 
 def when_drawn(ax: Axes, function: Callable[..., None], *arguments: Any) -> None:
-    """Call a function each time that the Axes are about to be measured or drawn, when their `extent` is known."""
+    """Call a function each time that the Axes are about to be measured or drawn, when their `extent` is known.
+
+    Its last argument is the renderer. To measure without that one would reset the resolution of a PDF being saved.
+    """
     if not isinstance(ax.get_axes_locator(), _Locator):
         ax.set_axes_locator(_Locator(ax, ax.get_axes_locator()))
     ax.add_artist(_Step(partial(function, *arguments)))
@@ -44,7 +47,7 @@ def when_drawn(ax: Axes, function: Callable[..., None], *arguments: Any) -> None
 class _Step(Artist):
     """An artist, so that clearing the Axes forgets it."""
 
-    def __init__(self, run: Callable[[], None]) -> None:
+    def __init__(self, run: Callable[[Any], None]) -> None:
         super().__init__()
         self.run = run
         self.set_visible(False)
@@ -57,13 +60,13 @@ class _Locator:
     ax: Axes
     earlier: Any
 
-    def __call__(self, _: Axes, renderer: Any) -> Bbox:
+    def __call__(self, _: Any, renderer: Any) -> Bbox:
         ax = self.ax  # for an inset, matplotlib may pass its parent
         place = self.earlier(ax, renderer) if self.earlier else ax.get_position(original=True)
         ax.apply_aspect(place)
         for step in ax.artists:
-            if isinstance(step, _Step):
-                step.run()
+            if isinstance(step, _Step) and renderer is not None:
+                step.run(renderer)
         return place
 
     def get_subplotspec(self) -> Any:
@@ -87,9 +90,12 @@ def wrap(text: str, width: float, font: FontProperties) -> str:
         words = [
             part
             for word in re.findall(r"(?:[^ ]| \+ )+ *", paragraph)
-            for part in (re.split(r"(?<=[_/-])(?=\w)", word) if text_width(word.rstrip(), font) > width else [word])
+            for part in (
+                re.split(r"(?<=[_/])|(?<=\w-)(?=[^\W\d])", word) if text_width(word.rstrip(), font) > width else [word]
+            )
         ]
-        lines += min((_filled(words, share * width, font) for share in (0.6, 0.7, 0.8, 0.9, 1)), key=len)
+        shortest = min((_filled(words, share * width, font) for share in (0.6, 0.7, 0.8, 0.9, 1)), key=len)
+        lines += shortest
     return "\n".join(line.rstrip() for line in lines)
 
 
@@ -107,7 +113,7 @@ def keep_wrapped(ax: Axes, label: Text, most: float = np.inf) -> None:
     when_drawn(ax, _rewrap, ax, label, label.get_text(), most)
 
 
-def _rewrap(ax: Axes, label: Text, source: str, most: float) -> None:
+def _rewrap(ax: Axes, label: Text, source: str, most: float, _: Any) -> None:
     if "".join(label.get_text().split()) == "".join(source.split()):
         font = label.get_fontproperties()
         side = max(extent(ax)[int(label is ax.yaxis.label)] + 0.5 * font.get_size(), 10 * font.get_size())
@@ -127,7 +133,7 @@ class _TickSize:
     wanted: float
     last: float
 
-    def __call__(self) -> None:
+    def __call__(self, _: Any) -> None:
         if not (names := self.axis.get_ticklabels()):
             return
         if (now := names[0].get_fontproperties().get_size()) != self.last:

@@ -61,7 +61,7 @@ def plot[**Arguments](
         @wraps(function)
         def styled(*data: Arguments.args, **arguments: Arguments.kwargs) -> Axes:
             if arguments.get("marker_size") is not None:
-                check_positive(marker_size=arguments["marker_size"])
+                check_positive(marker_size=arguments["marker_size"])  # type: ignore[arg-type]
             with _in_style():
                 ax = function(*data, **arguments)
             keep_wrapped(ax, ax.xaxis.label)
@@ -133,9 +133,9 @@ def mark(ax: Axes, x: float) -> None:
     ax.axvline(x, color="0.3", linewidth=line(ax, 0.6), zorder=1)
 
 
-def symbol(label: str, size: float, colour: Any, shape: str = "o", **edge: Any) -> Line2D:
+def symbol(label: str, size: float, colour: Any, shape: Any = "o", mew: float = 0, **edge: Any) -> Line2D:
     """An entry of a legend."""
-    return Line2D([], [], ls="", marker=shape, ms=size, color=colour, label=label, **{"mew": 0} | edge)
+    return Line2D([], [], ls="", marker=shape, ms=size, color=colour, label=label, mew=mew, **edge)
 
 
 def width_of(labels: Sequence[str]) -> float:

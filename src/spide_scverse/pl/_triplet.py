@@ -63,14 +63,14 @@ def triplet(
         return style.nothing_to_draw(ax, style.does_not_vary(info, index, niche))
     ax, bins = style.axes(ax, 6, 4), found.binned()
     opacity = float(np.clip(4 / len(units) ** 0.5, 0.3, 0.9))
-    area, look = style.marker(ax, 0.55, marker_size) ** 2, {"linewidth": style.line(ax, 0.9), "alpha": opacity}
+    area, width = style.marker(ax, 0.55, marker_size) ** 2, style.line(ax, 0.9)
     for unit, row in colour_by_arm(ax, adata, key, units, legend).iterrows():
         x, y = bins[unit].T
         ends = np.array([np.nanmin(x), np.nanmax(x)])
         # A spot's own expression is that of all its types, and would not follow the index type's slope.
         if info.proportions_key is None:
             ax.scatter(x, y, s=area, color=row["colour"], alpha=opacity / 2, linewidths=0)
-        ax.plot(ends, row["slope"] * ends, color=row["colour"], linestyle=row["line"], gid=row["sample"], **look)
+        ax.plot(ends, row["slope"] * ends, c=row["colour"], ls=row["line"], lw=width, alpha=opacity, gid=row["sample"])
     ax.axhline(0, color="0.85", linewidth=style.line(ax, 0.5), zorder=0)
     measure = "intensity" if store.read_fit_info(adata, key).settings.measure == "intensity" else "expression"
     ax.set(xlabel=f"{style.scale_of(described_niche(adata, key, niche))}, centred", ylabel=f"Adjusted log {measure}")

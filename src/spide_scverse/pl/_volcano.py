@@ -1,3 +1,5 @@
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -84,12 +86,14 @@ def volcano(
     pixels = pd.DataFrame((points * RESOLUTION / np.ptp(points, axis=0).clip(1e-9)).round())
     size, edge, handles = style.marker(ax, 0.6, marker_size), style.line(ax, 0.5), []
     grey = ~called & ~beyond & ~pixels.duplicated()
-    ax.scatter(*points[grey].T, s=(0.7 * size) ** 2, c="0.75", linewidths=0, rasterized=True)
+    ax.scatter(points[grey, 0], points[grey, 1], s=(0.7 * size) ** 2, c="0.75", linewidths=0, rasterized=True)
     colour = np.where(table["estimate"] > 0, style.UP, style.DOWN)
     for rows, label, face in ((called & ~suspect, f"q ≤ {fdr:g}", None), (called & suspect, style.SUSPECT, "none")):
         if rows.any():
-            look = {"facecolors": face or colour[rows], "edgecolors": colour[rows], "linewidths": edge}
-            ax.scatter(*points[rows].T, s=size**2, gid=label, rasterized=rows.sum() > POINTS_AVOIDED, **look)
+            look: dict[str, Any] = {"facecolors": face or colour[rows], "edgecolors": colour[rows], "linewidths": edge}
+            ax.scatter(
+                points[rows, 0], points[rows, 1], s=size**2, gid=label, rasterized=rows.sum() > POINTS_AVOIDED, **look
+            )
             handles.append(style.symbol(f"{label} ({rows.sum():,})", size, face or "0.3", mec="0.3", mew=edge))
     if beyond.any():
         look = {"marker": "D", "ms": 0.8 * size, "mew": 0, "color": "0.6", "ls": "", "clip_on": False}
