@@ -124,6 +124,13 @@ def test_spatial_sets_the_arms_side_by_side(done):
     assert all_with_gid(ax, "niche")[0].get_zorder() < neighbours.get_zorder() < left.get_zorder()
 
 
+def test_spatial_draws_a_crowded_section_as_pixels_under_contours(done, monkeypatch):
+    monkeypatch.setattr(_panels, "MAX_POINTS", 30)
+    ax = spide.pl.spatial(done, **strongest(done), sections="P03-1")
+    assert with_gid(ax, "index").get_array().ndim == 2 and not with_gid(ax, "niche").filled
+    assert len(with_gid(ax, "neighbours").get_offsets()) == 30
+
+
 def test_spatial_and_both_views_of_a_triplet_are_at_the_bandwidth_of_its_row(done):
     for _, row in spide.get.results(done).drop_duplicates("sigma").iterrows():
         triplet = {"gene": row["gene"], "index": row["index_type"], "niche": row["niche_type"]}

@@ -87,9 +87,11 @@ class Panels:
         return drawn
 
     def mark(self, shown: Array, width: float, asked: float | None, **colours: Any) -> bool:
-        """Cells in one colour, under those that `draw` draws. Says whether there were any."""
+        """Cells in one colour, or a sample of very many, under those that `draw` draws. Says if there were any."""
         for rows in self.cells:
-            self._points(rows, rows[shown[rows]], np.ones(1), width, asked and width * asked, zorder=0.5, **colours)
+            own = rows[shown[rows]]
+            own = np.random.default_rng(0).choice(own, MAX_POINTS, replace=False) if len(own) > MAX_POINTS else own
+            self._points(rows, own, np.ones(1), width, asked and width * asked, zorder=0.5, **colours)
         return any(shown[rows].any() for rows in self.cells)
 
     def _points(

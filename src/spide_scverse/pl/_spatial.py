@@ -56,6 +56,7 @@ def spatial(
     -------
     The Axes. The colour is log1p of the counts, scaled to the index cells' median library size; or the intensity
     as it is. A section with over 30,000 index cells is drawn as the means of pixels, with the niche as contours.
+    Of over 30,000 neighbours or other cells, a sample is marked.
 
     Examples
     --------
