@@ -161,8 +161,8 @@ def test_no_label_becomes_a_formula(monkeypatch):
         (
             {"spots": True, "n_cells": 200},
             "--proportions-key proportions --condition condition",
-            "spots from",
-            "cells from",
+            "spots from (?s:.*) percentage of each cell type",
+            "density",
         ),
         (
             {"measure": "intensity"},

@@ -1,5 +1,6 @@
 """What `spide run` and `spide report` take, and what they do."""
 
+import sys
 from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Mapping
 from pathlib import Path
@@ -115,6 +116,7 @@ def _checked(asked: Mapping[str, Any]) -> dict[str, Any]:
     readers: dict[str, Any] = {"merge": options.merged, "ligands": options.ligands}
     return {
         "library_key": None,
+        "progress": sys.stderr.isatty(),
         **asked,
         **{name: read(asked[name]) for name, read in readers.items() if name in asked},
     }

@@ -28,6 +28,7 @@ SPECIAL: dict[str, dict[str, Any]] = {
         "metavar": "TEXT",
         "help": "The column of obs with the sections: connected pieces of one patient's tissue.",
     },
+    "progress": {"action": argparse.BooleanOptionalAction, "help": "Show a progress bar. Default: in a terminal."},
     "rng": {"type": int, "metavar": "SEED", "help": "The seed of the shuffles."},
 }
 
