@@ -135,7 +135,7 @@ def _analyse(data: Data, asked: Mapping[str, Any]) -> None:
     if asked["calibrate"]:
         tl.calibrate(data, null=asked["calibrate"], **given(tl.calibrate, asked))
     if asked["sensitivity"] or within or covariates:
-        tl.sensitivity(data, **given(tl.sensitivity, asked) | {"within": within, "covariates": covariates})
+        tl.sensitivity(data, **given(tl.sensitivity, {**asked, "within": within, "covariates": covariates}))
 
 
 def _all_tables(adata: AnnData, key: str) -> dict[str, pd.DataFrame]:
