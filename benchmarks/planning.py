@@ -10,7 +10,7 @@ import argparse
 
 import numpy as np
 import pandas as pd
-from truth import NUISANCE, TRIPLET, analyse
+from truth import NUISANCE, TRIPLET
 
 import spide_scverse as spide
 
@@ -34,13 +34,39 @@ SCENARIOS = {
     "sandwich": ({"effect": 0.3}, {"method": "sandwich"}, LARGER),
     "two-stage": ({"effect": 0.3}, {"method": "two_stage"}, LARGER),
     "mixed": ({"effect": 0.25}, {"method": "mixed", "random": "slope"}, LARGER[:1]),
+    "intensities": (
+        {"effect": 0.2, "measure": "intensity", "n_genes": 40, "n_pooled": 5, "n_condition": 20},
+        {"measure": "intensity"},
+        LARGER,
+    ),
+    "spots": ({"effect": 0.2, "spots": True, "n_cells": 400, "n_condition": 24}, {}, LARGER),
 }
+
+
+def is_spots(adata):
+    return "proportions" in adata.obsm
+
+
+def analyse(adata, sigma=30, **fit):
+    typed = (
+        {"proportions_key": "proportions", "sigma": 150}
+        if is_spots(adata)
+        else {"cluster_key": "cell_type", "sigma": sigma}
+    )
+    spide.tl.niches(adata, library_key="section", **typed)
+    spide.tl.fit(adata, sample_key="patient", condition="condition", progress=False, **fit)
+    spide.tl.test(adata)
+    return adata
 
 
 def planted(adata, test):
     """Whether each effect that was tested is called, and its true log2fc at the bandwidth where it acts."""
     truth = adata.uns["truth"].set_index(TRIPLET)["estimate_per_sd"].rename("truth")
-    rows = spide.get.results(adata, test=test, sigma=30).join(truth, on=TRIPLET, how="inner").set_index(TRIPLET)
+    rows = (
+        spide.get.results(adata, test=test, sigma=150 if is_spots(adata) else 30)
+        .join(truth, on=TRIPLET, how="inner")
+        .set_index(TRIPLET)
+    )
     called = spide.get.results(adata, test=test).set_index(TRIPLET)["qvalue"] <= 0.05
     return rows.assign(called=called, size=abs(rows["truth"] * rows["log2fc"] / rows["estimate_per_sd"]))
 
@@ -48,9 +74,9 @@ def planted(adata, test):
 def compare(simulated, fitted, sizes, n_pilots, n_studies):
     cohort = COHORT | simulated
     test = "condition" if cohort["n_condition"] else "pooled"
-    n_triplets = cohort["n_genes"] * cohort["n_types"] * (cohort["n_types"] - 1)
-    supposed = {"test": test, "prevalence": cohort[f"n_{test}"] / n_triplets, "one_sided": cohort.get("one_sided", 0.5)}
     pilots = [analyse(spide.datasets.simulate(**cohort, rng=seed), **fitted) for seed in range(n_pilots)]
+    prevalence = cohort[f"n_{test}"] / len(spide.get.results(pilots[0], test=test))
+    supposed = {"test": test, "prevalence": prevalence, "one_sided": cohort.get("one_sided", 0.5)}
     for size in sizes:
         studies = (spide.datasets.simulate(**cohort | size, rng=100 + seed) for seed in range(n_studies))
         rows = pd.concat([planted(analyse(study, **fitted), test) for study in studies])

@@ -1,8 +1,9 @@
 """Triplets, patient by patient, recomputed from their counts."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
+from operator import itemgetter
 from typing import Self
 
 import numpy as np
@@ -11,15 +12,18 @@ import torch
 from torch import Tensor
 
 from spide_scverse._analyses.resumed import resume
-from spide_scverse._arrays import Array, group_codes, members
+from spide_scverse._arrays import Array, each_field, group_codes, members
 from spide_scverse._cells.bins import adjusted_bins
+from spide_scverse._cells.block import Block
+from spide_scverse._cells.mixture import Mixture
 from spide_scverse._fit.cell_fit import patient_evidence, working_responses
 from spide_scverse._fit.context import Context, Genes, Shared
 from spide_scverse._fit.groups import Group
 from spide_scverse._fit.methods.estimator import PatientEvidence
+from spide_scverse._fit.parts import parts_of
 from spide_scverse._fit.stream import Request
-from spide_scverse._model import Fit, Fitted, Resources, Triplet, of_kind
-from spide_scverse._stats.across import across_patients
+from spide_scverse._model import Fitted, Resources, Triplet, of_kind
+from spide_scverse._stats.across import across_patients, to_numpy
 from spide_scverse._stats.least_squares import UnitDesign, Weighted, mean_slopes
 
 # With less, a patient's slope has an error above 10.
@@ -27,28 +31,44 @@ MIN_PRECISION = 1e-2
 
 
 @dataclass(frozen=True)
-class Recorded:
-    """What the fit learned of one index type."""
+class Wanted:
+    """Some triplets, with what the fit learned of each. Every field has a row per triplet."""
 
-    variances: Array  # (bandwidths, 1 + niches)
-    centre: Array  # (contrasts, bandwidths, niches)
-    sd: Array  # (bandwidths, niches)
+    number: Array
+    gene: Array  # where it is now in the panel
+    cell_type: Array
+    niche: Array
+    bandwidth: Array  # among those of the stream
+    sd: Array
+    centre: Array  # (triplets, contrasts): what was taken off the estimates
 
     @classmethod
-    def of(cls, fit: Fit, index: int, bandwidths: list[int]) -> Self:
-        variances, sd = (values[index, bandwidths] for values in (fit.index.variances, fit.index.niche_sd))
-        return cls(variances, fit.centre[index][:, bandwidths], np.where(sd > 0, sd, np.nan))
+    def of(cls, fitted: Fitted, row: Array, niche: Array, bandwidth: Array) -> Self:
+        fit, index = fitted.fit, fitted.fit.genes.index[row]
+        sd, centre = fit.index.niche_sd[index, bandwidth, niche], fit.centre[index, :, bandwidth, niche]
+        if fit.has_spots:
+            centre = centre + np.nan_to_num(fit.genes.correction[row, :, bandwidth, niche])
+        places = np.arange(len(row)), fitted.columns[row], fit.index.cell_type[index], niche, bandwidth
+        return cls(*places, np.where(sd > 0, sd, np.nan), centre)
+
+    def __getitem__(self, triplets: Array) -> Self:
+        return each_field(self, itemgetter(triplets))
 
 
 class OwnSlopes:
-    """Of some genes at one bandwidth, on a niche and on those that are fitted with it."""
+    """Of triplets that have one bandwidth, and niches that are fitted together."""
 
-    def __init__(self, context: Context, genes: Genes, recorded: Recorded, bandwidth: int, niche: int) -> None:
-        group = Group.with_niche(context.only(bandwidth, np.arange(len(context.niches))), niche)
-        self.context, self.genes, self.first = group.context, genes, group.niches.start
-        self.shared = group.part_of(Shared(recorded.variances[[bandwidth]]))
-        self.centre, self.sd = recorded.centre[:, bandwidth, group.niches], recorded.sd[bandwidth, group.niches]
-        self.columns = self.context.evidence_columns(genes)
+    def __init__(self, context: Context, genes: Genes, variances: Array, wanted: Wanted) -> None:
+        bandwidth = wanted.bandwidth[0]
+        group = Group.with_niche(context.only(bandwidth, np.arange(len(context.niches))), wanted.niche[0])
+        chosen, self.gene = np.unique(genes.positions.searchsorted(wanted.gene), return_inverse=True)
+        self.context, self.genes, self.wanted = group.context, genes[chosen], wanted
+        self.shared, self.niche = group.part_of(Shared(variances[[bandwidth]])), wanted.niche - group.niches.start
+        self.column = np.zeros(len(self.gene), int)
+        for cell_type in np.unique(wanted.cell_type).tolist():
+            of_type = replace(self.context, cells=replace(self.context.cells, cell_type=cell_type))
+            own = wanted.cell_type == cell_type
+            self.column[own] = of_type.evidence_columns(self.genes)[self.gene[own], self.niche[own]]
 
     @cached_property
     def evidence(self) -> PatientEvidence:
@@ -57,80 +77,69 @@ class OwnSlopes:
 
     @cached_property
     def typical(self) -> Array:
-        """The typical gene's slopes (units, niches): those that give each contrast the centre that it had."""
-        contrasts, units = self.context.study.contrasts, self.context.cells.units
+        """The typical gene's slopes (units, triplets): those that give each contrast the centre that it had."""
+        contrasts, units, centre = self.context.study.contrasts, self.context.cells.units, self.wanted.centre.T
         if not contrasts:
-            return np.tile(self.centre, (len(units), 1))
+            return np.tile(centre, (len(units), 1))
         columns = np.column_stack([contrast.design[:, -1] for contrast in contrasts])
         estimated = np.stack([np.linalg.pinv(one.design - one.design.mean(0), 1e-9)[-1] for one in contrasts]) @ columns
-        coefficients = np.linalg.lstsq(estimated, self.centre[1:], 1e-9)[0]
-        return self.centre[0] + (columns[units] - columns[units].mean(0)) @ coefficients
+        return centre[0] + (columns[units] - columns[units].mean(0)) @ np.linalg.pinv(estimated, 1e-9) @ centre[1:]
 
-    def at(self, gene: Array, niche: Array) -> Array:
-        """The slopes and their errors (2, triplets, units), on the scale of the estimates."""
-        own = niche - self.first
-        slope, error = (values.cpu().numpy()[gene, :, self.columns[gene, own]] for values in _own_slopes(self.evidence))
-        return np.stack([slope - self.typical.T[own], error]) / self.sd[own, None]
+    def with_errors(self) -> Array:
+        """(2, units, triplets), on the scale of the estimates."""
+        slope, error = (values.cpu().numpy()[self.gene, :, self.column].T for values in _own_slopes(self.evidence))
+        return np.stack([slope - self.typical, error]) / self.wanted.sd
 
 
 def slope_matrix(fitted: Fitted, row: Array, niche: Array, bandwidth: Array, resources: Resources) -> Array:
-    """The slopes and their errors (2, units, triplets). A gene is read once for each index type."""
-    fit, index, gene = fitted.fit, fitted.fit.genes.index[row], fitted.columns[row]
+    """The slopes and their errors (2, units, triplets). A gene is read once for each index type, or once for spots."""
+    fit, wanted = fitted.fit, Wanted.of(fitted, row, niche, bandwidth)
     found = np.full((2, len(fit.units), len(row)), np.nan)
     if not len(row):
         return found
-    types, bandwidths = np.unique(index).tolist(), list(range(len(fit.sigmas)))
-    stream, requests = resume(fitted, resources, types), []
-    for number, own in enumerate(members(group_codes(index))):
-        wanted = np.stack([own, gene[own], niche[own], bandwidth[own]])
-        work = partial(_of_block, Recorded.of(fit, types[number], bandwidths), wanted)
-        requests.append(Request(number, np.unique(gene[own]), work))
+    types, among = np.unique(fit.genes.index[row] * (not fit.has_spots), return_inverse=True)
+    stream, requests = resume(fitted, resources, types.tolist()), []
+    for number, own in enumerate(members(among)):
+        work = partial(_of_block, fit.index.variances[types[number]], wanted[own])
+        requests.append(Request(number, np.unique(wanted.gene[own]), work))
     for context, blocks in zip(stream.contexts, stream.map(requests), strict=True):
-        for block in blocks:
-            for triplets, values in block:
-                found[:, context.cells.units, triplets[:, None]] = values
+        for triplets, values in chain(*blocks):
+            found[:, context.cells.units[:, None], triplets] = values
     return found
 
 
-def _of_block(recorded: Recorded, wanted: Array, context: Context, genes: Genes) -> list[tuple[Array, Array]]:
-    """`wanted` has each triplet's number, gene, niche and bandwidth."""
-    number, gene, niche, bandwidth = wanted[:, np.isin(wanted[1], genes.positions)]
-    group = np.where(niche < len(of_kind(context.niches, "type")), 0, niche)
-
-    def by_group() -> Iterator[tuple[Array, Array]]:
-        for own in members(group_codes(bandwidth, group)):
-            chosen, among = np.unique(genes.positions.searchsorted(gene[own]), return_inverse=True)
-            slopes = OwnSlopes(context, genes[chosen], recorded, bandwidth[own[0]], niche[own[0]])
-            yield number[own], slopes.at(among, niche[own])
-
-    return list(by_group())
+def _of_block(variances: Array, wanted: Wanted, context: Context, genes: Genes) -> list[tuple[Array, Array]]:
+    wanted = wanted[np.isin(wanted.gene, genes.positions)]
+    group = np.where(wanted.niche < len(of_kind(context.niches, "type")), 0, wanted.niche)
+    together = (wanted[own] for own in members(group_codes(wanted.bandwidth, group)))
+    return [(own.number, OwnSlopes(context, genes, variances, own).with_errors()) for own in together]
 
 
 class TripletByPatient:
     def __init__(self, fitted: Fitted, triplet: Triplet, resources: Resources) -> None:
-        self.fit, (row, self.niche, self.contrast, bandwidth) = fitted.fit, triplet
-        index = int(self.fit.genes.index[row])
+        self.fit, (row, niche, self.contrast, bandwidth) = fitted.fit, triplet
+        self._index = index = int(self.fit.genes.index[row])
+        wanted = Wanted.of(fitted, np.array([row]), np.array([niche]), np.array([bandwidth]))
         stream = resume(fitted, resources, [index], [bandwidth])
-        ((counts,),) = stream.map([Request(0, fitted.columns[[row]], lambda _, genes: genes)])
-        self._own = OwnSlopes(stream.contexts[0], counts, Recorded.of(self.fit, index, [bandwidth]), 0, self.niche)
-        self._in_group = self.niche - self._own.first
-        self.sigma = float(self.fit.shown_sigma(np.array(bandwidth), np.array(self.niche)))
-        self.sd = self._own.sd[self._in_group]
+        ((counts,),) = stream.map([Request(0, wanted.gene, lambda _, genes: genes)])
+        variances = self.fit.index.variances[index, [bandwidth]]
+        self._own = OwnSlopes(stream.contexts[0], counts, variances, replace(wanted, bandwidth=np.array([0])))
+        self.sigma, self.sd = float(self.fit.shown_sigma(np.array(bandwidth), np.array(niche))), wanted.sd[0]
 
     def slopes(self) -> pd.DataFrame:
         """A row per fitted unit."""
         fit, own, cells, settings = self.fit, self._own, self._own.context.cells, self._own.context.settings
-        slope, error = own.at(np.array([0]), np.array([self.niche]))[:, 0]
+        slope, error = own.with_errors()[..., 0]
         without = _without_each(own.evidence.weighted, own.evidence.designs[self.contrast]).numpy()
-        without = without[:, own.columns[0, self._in_group]] - own.centre[self.contrast, self._in_group]
+        without = without[:, own.column[0]] - own.wanted.centre[0, self.contrast]
         given = {"sample": True, "condition": settings.condition, "group": settings.interaction}
         units = fit.units.iloc[cells.units][[name for name, value in given.items() if value]]
         return units.reset_index(drop=True).assign(
             sigma=self.sigma,
             slope=slope,
             se=error,
-            n_cells=np.bincount(cells.unit),
-            mean_niche=cells.niches[0].mean[:, self._in_group],
+            n_cells=fit.index.n_cells[self._index, cells.units],
+            mean_niche=cells.niches[0].mean[:, own.niche[0]],
             contrast=fit.contrast_names[self.contrast],
             estimate_without=without / fit.contrasts["scale"].iloc[self.contrast] / self.sd,
         )
@@ -141,10 +150,31 @@ class TripletByPatient:
         The adjustment is for all that the model holds, but this niche: sections, depth, covariates, leakage, the other
         niches and the typical gene's slope.
         """
-        cells, typical = self._own.context.cells, self._own.typical[:, self._in_group]
-        weight, response = working_responses(self._own.context, self._own.genes)
-        own = cells.n_untested + self._in_group
-        return adjusted_bins(cells.columns(0), own, typical, response, weight, cells.unit) * (self.sd, 1)
+        own, context, cells = self._own, self._own.context, self._own.context.cells
+        if context.weights is None:
+            weight, response = working_responses(context, own.genes)
+        else:
+            slopes = mean_slopes(own.evidence.weighted).view(-1, context.n_parts).numpy()
+            weight, response = _in_one_part(context, own.genes, slopes, own.column[0] % context.n_parts)
+        column = cells.n_untested + own.niche[0]
+        return adjusted_bins(cells.columns(0), column, own.typical[:, 0], response, weight, cells.unit) * (self.sd, 1)
+
+
+def _in_one_part(context: Context, gene: Genes, slopes: Array, part: int) -> tuple[Array, Array]:
+    """As `working_responses`, for one part of each spot. The others have their `slopes` (niches, parts)."""
+    assert context.weights is not None
+    cells, design = context.cells, context.cell_design(0, context.cells.stratum)
+    exposure = context.weights * cells.depth[:, None]
+    profiles = context.tensor(gene.by_type / exposure.sum(0).clip(1e-9)[:, None]).float()
+    laid_out, parts = design.slabs.lay_out(exposure).float(), context.tensor(parts_of(gene.by_type))
+    fit, is_spot = (
+        Mixture.of(Block.of(design, gene.counts), laid_out, profiles, parts),
+        design.slabs.item < len(exposure),
+    )
+    shares, weight, residual = (to_numpy(values)[is_spot, ..., 0] for values in (fit.parts, fit.weights, fit.residuals))
+    of_others = np.delete(shares * (cells.niches[0].columns @ slopes), part, 1).sum(1)
+    own = shares[:, part]
+    return weight * own**2, (residual / weight.clip(1e-12) - of_others) / own.clip(1e-6)
 
 
 def _own_slopes(evidence: PatientEvidence) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ from spide_scverse._model import Estimates, Fit
 from spide_scverse._results.leak_doubt import systematic_correction
 from spide_scverse._results.one_bandwidth import BandwidthTest
 from spide_scverse._results.posterior import Posterior
+from spide_scverse._results.spill import CLEAR_ERRORS
 from spide_scverse._stats.moderation import GRID
 
 
@@ -40,8 +41,12 @@ class Pilot:
         df = (found.df + n_means) * patients - n_means
         tested_df, shrinkage = df.clip(fit.rules.min_df), model / found.model_variance
         systematic = systematic_correction(found)
+        # What the pilot clearly shows stays as it is, for the doubt that it casts on other triplets.
+        clear = found.estimate * (
+            found.estimate**2 > CLEAR_ERRORS**2 * np.maximum(found.model_variance, found.variance)
+        )
         planned = Estimates(
-            estimate=found.estimate * np.sqrt(shrinkage),
+            estimate=clear + (found.estimate - clear) * np.sqrt(shrinkage),
             model_variance=model,
             variance=variance * rng.chisquare(tested_df) / tested_df,
             df=df,
@@ -51,14 +56,14 @@ class Pilot:
         return planned, variance, self._posterior(fit, replace(planned, df=tested_df))
 
     def _posterior(self, fit: Fit, found: Estimates) -> Posterior:
-        """As the test would learn it from a record with these estimates alone."""
-        test, arrays = self.test, {}
+        """As the test would learn it from a record with these estimates."""
+        test, arrays = self.test, {name: getattr(fit.genes, name).copy() for name in vars(found)}
         for name, values in vars(found).items():
-            one = np.full(test.tested.shape, np.nan)
-            one[self.row, self.niche] = values
-            arrays[name] = np.broadcast_to(one[:, None, None], fit.genes.estimate.shape)
+            arrays[name][self.row, test.contrast, test.bandwidth, self.niche] = values
         fit = replace(fit, genes=replace(fit.genes, **arrays))
-        return BandwidthTest(fit, test.options, test.contrast, test.bandwidth, test.panel_pvalue).posterior(self.kind)
+        planned = BandwidthTest(fit, test.options, test.contrast, test.bandwidth, test.panel_pvalue)
+        planned.tested = test.tested
+        return planned.posterior(self.kind)
 
 
 def _per_unit(fit: Fit, contrast: int) -> Array:
