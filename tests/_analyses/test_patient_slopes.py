@@ -73,8 +73,8 @@ def test_all_pairs_give_the_slopes_that_a_reference_gives():
 
 
 def test_spots_show_a_planted_slope_in_each_patient_and_in_the_bins():
-    adata = analyse(simulate(spots=True, n_cells=500, mean_count=5, effect=0.3, n_condition=0), SPOTS)
-    truth = adata.uns["truth"]
+    adata = analyse(simulate(spots=True, n_cells=500, mean_count=5, n_genes=200, effect=0.3, n_condition=0), SPOTS)
+    truth = adata.uns["truth"][["gene", "index_type", "niche_type"]].merge(spide.get.results(adata, test="pooled"))
     matrix = spide.get.patient_slopes(adata, triplets=truth)
     assert np.median(matrix.X / truth["estimate"].to_numpy()) == pytest.approx(1, abs=0.25)
     for row in truth.itertuples():

@@ -4,10 +4,14 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from spide_scverse._arrays import Array
-from spide_scverse._data.obs import column, labels
+from spide_scverse._arrays import Array, group_codes
+from spide_scverse._data.design import read_design
+from spide_scverse._data.obs import column
+from spide_scverse._data.sections import read_sections
+from spide_scverse._data.stored.current import current_fit, current_niches
+from spide_scverse._data.tissue import piece_codes
 from spide_scverse._data.variables import read_variables
-from spide_scverse._model import Settings
+from spide_scverse._model import Study
 
 # Most columns differ between cells, and so many cells are enough to show it.
 FIRST_CELLS = 2000
@@ -29,13 +33,14 @@ def unit_annotations(adata: AnnData, unit: Array, units: pd.DataFrame) -> pd.Dat
     return table.set_axis(names.to_numpy())
 
 
-def tissue_per_unit(adata: AnnData, settings: Settings, library_key: str | None) -> tuple[float, float]:
-    """The mean sections of a patient under one condition, and the mean cells of each."""
-    cells = read_variables(adata, settings)[0].filter(["sample", "condition", "group"])
-    of_unit = list(cells)
-    section = 0 if library_key is None else labels(adata, library_key, "library_key")
-    sizes = cells.assign(section=section).groupby([*of_unit, "section"], observed=True).size()
-    return len(sizes) / sizes.groupby(of_unit, observed=True).ngroups, float(sizes.mean())
+def study_and_tissue(adata: AnnData, key: str) -> tuple[Study, float, float]:
+    """The fit's design; the mean sections of a patient under one condition; and the mean cells of a section."""
+    settings, (info, position) = current_fit(adata, key).settings, current_niches(adata, key)
+    design = read_design(*read_variables(adata, settings), piece_codes(position), settings)
+    used = design.unit >= 0
+    unit = design.study.units.groupby(["sample", "condition"], observed=True).ngroup().to_numpy()[design.unit[used]]
+    n_sections = group_codes(unit, read_sections(adata, info.library_key).codes[used]).max() + 1
+    return design.study, n_sections / (unit.max() + 1), used.sum() / n_sections
 
 
 def _is_constant(values: pd.Series, unit: Array) -> bool:

@@ -1,23 +1,76 @@
 """The record that a study of another size would leave, with this one as its pilot."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import Self
 
 import numpy as np
 import torch
+from scipy.special import betaincinv
 
-from spide_scverse._arrays import Array
-from spide_scverse._model import Estimates, Fit
+from spide_scverse._arrays import Array, each_field
+from spide_scverse._model import Contrast, Estimates, Fit, Study
 from spide_scverse._results.leak_doubt import systematic_correction
 from spide_scverse._results.one_bandwidth import BandwidthTest
 from spide_scverse._results.posterior import Posterior
 from spide_scverse._results.spill import CLEAR_ERRORS
+from spide_scverse._stats.across import across_patients
+from spide_scverse._stats.least_squares import Weighted
 from spide_scverse._stats.moderation import GRID
+from spide_scverse._stats.regressions import condition_regression, pooled_regression, unit_design
+
+# The quantile of the share of the condition that unrelated covariates would explain.
+BEYOND_CHANCE = 0.95
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A contrast between units that are equally precise, with a variance of 1. Every field is (index types,)."""
+
+    variance: Array
+    df: Array
+    plain_variance: Array  # without the patients' covariates
+    plain_df: Array
+    n_covariates: Array
+    n_means: Array  # the other coefficients that it costs
+
+    @classmethod
+    def of(cls, fit: Fit, study: Study, number: int) -> Self:
+        contrast = next((one for one in study.contrasts if number and one.name == fit.contrast_names[number]), None)
+        studies = study, replace(study, covariates=study.covariates[:, :0])
+        found = [[_even(one, contrast, np.flatnonzero(fitted)) for one in studies] for fitted in fit.index.n_cells > 0]
+        variance, df, plain_variance, plain_df = np.reshape(found, (-1, 4)).T
+        n_means = 1 if contrast is None or (contrast.paired and contrast.is_arm_difference) else 2
+        n_covariates = study.covariates.shape[1] * ~np.isclose(df, plain_df)
+        return cls(variance, df, plain_variance, plain_df, n_covariates, np.full(len(df), n_means))
+
+    def scaled(self, df: Array, patients: float) -> tuple[Array, Array]:
+        """For so many times the patients: the factor on the estimates' variances, and what their `df` become.
+
+        In a pilot, covariates go with the condition largely by chance. Only what is beyond that is taken to last.
+        """
+        plain, n = (self.plain_df + self.n_means) * patients - self.n_means, self.n_covariates
+        by_chance = np.where(n > 0, betaincinv(n.clip(1) / 2, (self.plain_df + 1 - n).clip(1) / 2, BEYOND_CHANCE), 0)
+        inflation = self.variance / self.plain_variance
+        then = (inflation * (1 - by_chance)).clip(1) * (1 + n / (plain - n - 1).clip(1))
+        efficiency = np.minimum(df / self.df.clip(1), (df / self.plain_df.clip(1)).clip(1))
+        return then / inflation / patients, efficiency * (plain - n)
+
+
+def _even(study: Study, contrast: Contrast | None, units: Array) -> tuple[float, float]:
+    if contrast is None:
+        regression = pooled_regression(study, units)
+    else:
+        regression = condition_regression(study, contrast, units, np.zeros((len(units), 1)))[0]
+    ones = torch.ones((1, len(units), 1, 1), dtype=torch.float64)
+    found = across_patients(Weighted(ones, ones[..., 0]), unit_design(regression))
+    return found.model_variance.item(), found.df.item()
 
 
 class Pilot:
     """The tested triplets of one contrast, bandwidth and kind of niche, each with a draw of its true variance."""
 
-    def __init__(self, test: BandwidthTest, kind: int, rng: np.random.Generator) -> None:
+    def __init__(self, test: BandwidthTest, study: Study, kind: int, rng: np.random.Generator) -> None:
         self.test, self.kind, fit = test, kind, test.fit
         self.row, self.niche = np.nonzero(test.tested & fit.kinds[kind])
         self.found = found = fit.genes.at(self.row, test.contrast, test.bandwidth, self.niche)
@@ -27,18 +80,18 @@ class Pilot:
         unseen = posterior.variances.sandwich_variance - found.variance
         self.variance = np.maximum(_draw(posterior, rng) - unseen, GRID[0] * found.model_variance)
         index = fit.genes.index[self.row]
-        between = fit.index.variances[index, test.bandwidth, 1 + self.niche] * _per_unit(fit, test.contrast)[index]
+        self.layout = each_field(Layout.of(fit, study, test.contrast), itemgetter(index))
+        between = fit.index.variances[index, test.bandwidth, 1 + self.niche] * self.layout.variance
         self.sampling = (found.model_variance - between).clip(GRID[0] * found.model_variance)
 
     def planned(self, patients: float, tissue: float, rng: np.random.Generator) -> tuple[Estimates, Array, Posterior]:
         """With so many times the patients, and the tissue of each: null estimates, true variances, and their test."""
-        fit, found, contrast = self.test.fit, self.found, self.test.contrast
+        fit, found = self.test.fit, self.found
+        of_variance, df = self.layout.scaled(found.df, patients)
         variance, model = (
-            (whole + np.minimum(self.sampling, whole) * (1 / tissue - 1)) / patients
+            (whole + np.minimum(self.sampling, whole) * (1 / tissue - 1)) * of_variance
             for whole in (self.variance, found.model_variance)
         )
-        n_means = 2 if contrast and not fit.contrasts["paired"].iloc[contrast] else 1
-        df = (found.df + n_means) * patients - n_means
         tested_df, shrinkage = df.clip(fit.rules.min_df), model / found.model_variance
         systematic = systematic_correction(found)
         # What the pilot clearly shows stays as it is, for the doubt that it casts on other triplets.
@@ -64,20 +117,6 @@ class Pilot:
         planned = BandwidthTest(fit, test.options, test.contrast, test.bandwidth, test.panel_pvalue)
         planned.tested = test.tested
         return planned.posterior(self.kind)
-
-
-def _per_unit(fit: Fit, contrast: int) -> Array:
-    """For each index type, the variance of the contrast between units whose slopes have a variance of 1."""
-    fitted = fit.index.n_cells > 0
-    if not fit.contrasts["has_arms"].iloc[contrast]:
-        return 1 / fitted.sum(1)
-    of_arms = (1 / (fitted[:, None] & fit.arms[contrast]).sum(2).clip(1)).sum(1)
-    return of_arms * (4 if has_groups(fit) else 1)
-
-
-def has_groups(fit: Fit) -> bool:
-    """Whether the contrasts are differences of differences."""
-    return fit.units["group"].nunique() > 1
 
 
 def _draw(posterior: Posterior, rng: np.random.Generator) -> Array:

@@ -10,9 +10,9 @@ import numpy as np
 from scipy.special import ndtr
 
 from spide_scverse._arrays import Array
-from spide_scverse._model import Fit
+from spide_scverse._model import Fit, Study
 from spide_scverse._results.leak_doubt import doubted
-from spide_scverse._results.planned import Pilot, has_groups
+from spide_scverse._results.planned import Pilot
 from spide_scverse._results.testing import ContrastTest
 from spide_scverse._stats.combining import MIN_PVALUE, cauchy, signed_statistic
 from spide_scverse._stats.fdr_weights import SHARE, fdr_weights
@@ -34,6 +34,7 @@ class Effects:
 
 def power_of(
     fit: Fit,
+    study: Study,
     tests: list[ContrastTest],
     contrast: int,
     bandwidth: int,
@@ -48,7 +49,7 @@ def power_of(
         raise ValueError(
             "The pilot tested no such triplet, so it says nothing of their variances. `get.summary` says why."
         )
-    families = [_Family(tests, contrast, bandwidth, kind, effects, seed) for kind in counts]
+    families = [_Family(study, tests, contrast, bandwidth, kind, effects, seed) for kind in counts]
     found = [[family.power(*size) for size in sizes] for family in families]
     return np.average(found, 0, list(counts.values()))
 
@@ -57,10 +58,17 @@ class _Family:
     """The triplets that share a false discovery rate. Every size of study and of effect gets the same draws."""
 
     def __init__(
-        self, tests: list[ContrastTest], contrast: int, bandwidth: int, kind: int, effects: Effects, seed: int
+        self,
+        study: Study,
+        tests: list[ContrastTest],
+        contrast: int,
+        bandwidth: int,
+        kind: int,
+        effects: Effects,
+        seed: int,
     ) -> None:
         rng, test = np.random.default_rng(seed), tests[contrast].bandwidths[bandwidth]
-        self.pilot = pilot = Pilot(test, kind, rng)
+        self.pilot = pilot = Pilot(test, study, kind, rng)
         self.fit, self.effects, self.seed, fit = test.fit, effects, seed, test.fit
         is_reported = np.isfinite(test.pvalue[pilot.row, pilot.niche])
         self.n_tests = int(is_reported.sum())
@@ -87,7 +95,9 @@ class _Family:
             pvalues = others[0].triplets.pvalue[pilot.row, pilot.niche][is_reported]
             self.other = signed_statistic(np.resize(rng.permutation(pvalues), DRAWS), np.ones(DRAWS))
             variances = fit.genes.model_variance[row, :, bandwidth, niche]
-            in_pooled = fit.arms[contrast, 1].mean() * (not has_groups(fit)) * (rng.random(DRAWS) < effects.one_sided)
+            # In a difference of differences, the effect is in half of the other arm's units.
+            share = fit.arms[contrast, 1].mean() / min(fit.units["group"].nunique(), 2)
+            in_pooled = share * (rng.random(DRAWS) < effects.one_sided)
             self.in_other = np.nan_to_num(in_pooled * np.sqrt(variances[:, contrast] / variances[:, 0]))
 
     def power(self, patients: float, tissue: float) -> list[float]:

@@ -8,9 +8,8 @@ from spide_scverse._arrays import Array, middle
 from spide_scverse._data.checks.arguments import check_positive, check_share, choose_test, one_bandwidth, seed_of
 from spide_scverse._data.limits import UNITS, Limit
 from spide_scverse._data.obs import Data, resolve_table, texts
-from spide_scverse._data.patients import tissue_per_unit
+from spide_scverse._data.patients import study_and_tissue
 from spide_scverse._data.stored import store
-from spide_scverse._data.stored.current import current_fit
 from spide_scverse._docstrings import documented
 from spide_scverse._messages import require_known
 from spide_scverse._model import Fit
@@ -76,7 +75,7 @@ def power(
     >>> cores = spide.get.power(adata, n_samples=16, n_sections=[1, 2, 4], log2fc=0.5, index="T cell")
     """
     adata = resolve_table(data, table_key)
-    results, info, fit = store.read_results(adata, key), current_fit(adata, key), store.read_fit(adata, key)
+    results, fit = store.read_results(adata, key), store.read_fit(adata, key)
     store.check_not_outdated(adata, key)
     check_share(fdr=fdr, prevalence=prevalence, one_sided=one_sided)
     check_positive(fdr=fdr, prevalence=prevalence)
@@ -85,7 +84,7 @@ def power(
     among = _chosen("index", index, fit.index_names)[fit.genes.index, None] & _chosen("niche", niche, fit.niche_names)
 
     patients = fit.units["sample"][fit.type_cells.any(0)].nunique()
-    sections, cells = tissue_per_unit(adata, info.settings, store.read_niche_info(adata, key).library_key)
+    study, sections, cells = study_and_tissue(adata, key)
     usual = np.minimum(patients * MULTIPLES, UNITS.most).round()
     grid = {
         "n_samples": _numbers("n_samples", usual if n_samples is None else n_samples),
@@ -101,7 +100,7 @@ def power(
     studies = [(n / patients, s * c / (sections * cells)) for n, s, c in product(*of_study)]
     tests = run_tests(fit, results.options, known=results.pvalues)
     effects = Effects(abs(sizes), among, prevalence, one_sided, fdr)
-    found = power_of(fit, tests, number, bandwidth, effects, studies, seed_of(rng))
+    found = power_of(fit, study, tests, number, bandwidth, effects, studies, seed_of(rng))
     table = pd.DataFrame(product(*grid.values()), columns=list(grid)).astype({"n_samples": int})
     return table.assign(contrast=fit.contrast_names[number], power=found.ravel())
 
