@@ -13,6 +13,7 @@ from spide_scverse._data.obs import Data
 from spide_scverse._results.overview import POWER
 from spide_scverse.get._power import Numbers
 from spide_scverse.pl import _style as style
+from spide_scverse.pl._legend import Legend, add_legend
 
 AXES = {"n_samples": "Patients in all", "n_sections": "Sections per patient", "n_cells": "Cells per section"}
 UNITS = {"n_samples": "patient", "n_sections": "section", "n_cells": "cell"}
@@ -36,6 +37,8 @@ def power(
     niche: str | Sequence[str] | None = None,
     sigma: float | None = None,
     rng: int | np.random.Generator | None = 0,
+    marker_size: float | None = None,
+    legend: Legend = True,
     ax: Axes | None = None,
     table_key: str | None = None,
     key: str = "spide",
@@ -61,24 +64,26 @@ def power(
     --------
     >>> ax = spide.pl.power(adata, log2fc=[0.25, 0.5], n_sections=[1, 3])
     """
-    table = get.power(data, **{name: value for name, value in locals().items() if name not in ("data", "ax")})
+    asked = {name: value for name, value in locals().items() if name not in ("marker_size", "legend", "ax")}
+    table = get.power(**asked)
     along, *others = [name for name in AXES if table[name].nunique() > 1] or ["n_samples"]
-    ax = style.axes(ax, *rcParams["figure.figsize"])
+    ax = style.axes(ax, 5.8, 3.6)
+    width = style.line(ax, 1)
     colours = dict(zip(table["log2fc"].unique(), cycle(style.PALETTE)))
-    handles = [Line2D([], [], color=colour, label=f"log₂ fold change {size:g}") for size, colour in colours.items()]
+    handles = [Line2D([], [], color=colour, lw=width, label=f"log₂FC {size:g}") for size, colour in colours.items()]
     studies = table.groupby(others) if others else [((), table)]
     for (sizes, rows), line, marker in zip(studies, cycle(LINES), cycle(style.MARKERS)):
-        look = {"linestyle": line, "marker": marker, "markersize": rcParams["lines.markersize"] * 0.7}
+        look = {"linestyle": line, "marker": marker, "markersize": style.marker(ax, 0.7, marker_size), "lw": width}
         for size, curve in rows.sort_values(along).groupby("log2fc", sort=False):
             ax.plot(curve[along], curve["power"], color=colours[size], clip_on=False, **look)
         if others:
             handles.append(Line2D([], [], color=rcParams["text.color"], label=_counted(others, sizes), **look))
-    ax.axhline(POWER, color="0.6", linewidth=rcParams["grid.linewidth"], zorder=0)
+    ax.axhline(POWER, color="0.6", linewidth=style.line(ax, 0.6), zorder=0)
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     ax.set(xlabel=AXES[along], ylabel=f"Power at FDR {fdr:g}", ylim=(0, 1))
     fixed, name = [name for name in AXES if name not in (along, *others)], table["contrast"].iloc[0]
     style.set_title(ax, "Pooled test" if name == "pooled" else name, _counted(fixed, table[fixed].iloc[0]))
-    style.legend_beside(ax, handles)
+    add_legend(ax, handles, legend)
     return ax
 
 
