@@ -1,6 +1,9 @@
 """From p-values to combined p-values, statistics and the inflation factor."""
 
+from functools import cache
+
 import numpy as np
+import pandas as pd
 from scipy import special
 
 from spide_scverse._arrays import Array
@@ -21,11 +24,16 @@ def student_pvalue(estimate: Array, variance: Array, df: Array) -> Array:
 def student_errors(variance: Array, df: Array, alpha: Array | float) -> tuple[Array, Array]:
     """Standard errors, and the half-widths of intervals at level 1 - alpha."""
     quantile, alpha = np.empty(len(df)), np.broadcast_to(alpha, df.shape)
-    for level in np.unique(alpha):
-        # Its logarithm is all but linear in 1 / df, and interpolating is ten times as quick.
-        rows, logs = alpha == level, np.log(-special.stdtrit(1 / INVERSE_DF, level / 2))
-        quantile[rows] = np.exp(np.interp(1 / df[rows], INVERSE_DF, logs))
+    for level in pd.unique(alpha):
+        rows = alpha == level
+        quantile[rows] = np.exp(np.interp(1 / df[rows], INVERSE_DF, _log_quantiles(level)))
     return np.sqrt(variance), quantile * np.sqrt(variance)
+
+
+@cache
+def _log_quantiles(alpha: float) -> Array:
+    """They are all but linear in 1 / df, and interpolating is ten times as quick."""
+    return np.log(-special.stdtrit(1 / INVERSE_DF, alpha / 2))
 
 
 def cauchy(pvalues: Array) -> Array:

@@ -31,7 +31,7 @@ ROWS_PER_CHUNK = 4096
 FLOAT32_TAIL = 1e-4
 LOG2_LEAST = {torch.float32: -55, torch.float64: -500}
 # Newton's method leaves an interval's width within about the square of its last step.
-LAST_STEP = 0.01
+LAST_STEP = 0.02
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class VariancePosterior:
         error, half_width = np.empty(len(alpha)), np.empty(len(alpha))
         for rows, part, weights in self._chunks(torch.float32):
             error[rows], log_alpha = np.sqrt(part._variance(weights)), np.log(alpha[rows])
-            width, moving = -special.ndtri(alpha[rows] / 2) * error[rows], np.arange(len(weights))
+            width, moving = part._first_width(weights, alpha[rows]), np.arange(len(weights))
             for _ in range(30):
                 log_tail, slope = part[moving]._log_tail(weights, width[moving], with_slope=True)
                 step = ((log_tail - log_alpha[moving]) / (slope * width[moving] + 1e-9)).clip(-0.5, 0.5)
@@ -129,6 +129,12 @@ class VariancePosterior:
     def _variance(self, weights: Tensor) -> Array:
         mean = (weights @ weights.new_tensor(GRID)).numpy()
         return self.trust * self.scale * mean + (1 - self.trust) * self.sandwich_variance
+
+    def _first_width(self, weights: Tensor, alpha: Array) -> Array:
+        """That of the t distribution whose variance has the same mean and mean inverse. One step then mostly does."""
+        mean, inverse = (weights @ weights.new_tensor(np.column_stack([GRID, 1 / GRID]))).double().numpy().T
+        variance = self.trust * self.scale / inverse + (1 - self.trust) * self.sandwich_variance
+        return student_errors(variance, 2 / (1 - 1 / (mean * inverse)).clip(1e-6), alpha)[1]
 
     def _log_tail(self, weights: Tensor, size: Array, with_slope: bool = False) -> tuple[Array, Array]:
         """The log null probability of an estimate beyond ±size and, if asked for, how fast it falls with the size."""
