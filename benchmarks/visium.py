@@ -41,12 +41,14 @@ def summed(rows):
 
 def simulated(args):
     """Cohorts with every nuisance, and a fifth of the transcripts swapped."""
-    rows = []
-    for seed in range(8):
-        adata = spide.datasets.simulate(spots=True, n_cells=700, mean_count=3, leakage=0.2, **NUISANCE, rng=seed)
-        analyse(adata, 150)
-        rows += [tally(adata, test, adata.uns["truth"].query("test == @test")) for test in TESTS]
-    return summed(rows)
+    tables, cohort = [], {"spots": True, "n_cells": 500, "mean_count": 5, "leakage": 0.2, "effect": (0.3, 0.4, 0.6)}
+    for n_types in (3, 5, 8):
+        rows = []
+        for seed in range(10):
+            adata = analyse(spide.datasets.simulate(n_types=n_types, **cohort, **NUISANCE, rng=seed), 150)
+            rows += [tally(adata, test, adata.uns["truth"].query("test == @test")) for test in TESTS]
+        tables.append(summed(rows).assign(n_types=n_types))
+    return pd.concat(tables)
 
 
 def random_arms(adata, rng):

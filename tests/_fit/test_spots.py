@@ -84,8 +84,9 @@ def test_swapped_markers_are_not_called():
     adata = simulate_spots(n_samples=12, n_genes=200, n_cells=500, n_pooled=0, n_condition=0, leakage=0.3)
     table = spide.get.results(analyse(adata, SPOTS), test="pooled")
     assert (table["qvalue"] > 0.05).all() and table["type_share"].between(0.05, 1).all()
-    assert table.query("marker_ratio > 2")["estimate_uncorrected"].mean() > 0.02
-    assert abs(table.query("marker_ratio > 2")["estimate"].mean()) < 0.02
+    markers = table.query("marker_ratio > 3")
+    corrected, uncorrected = (markers[name] / markers["se"] for name in ("estimate", "estimate_uncorrected"))
+    assert abs(corrected.mean()) < uncorrected.mean() / 2
 
 
 def test_a_flat_response_is_put_in_its_own_type():

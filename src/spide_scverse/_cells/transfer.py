@@ -33,10 +33,10 @@ class Patch:
 
     rows: Array  # (cells,): positions in the cohort
     cell_type: Array  # (cells,)
-    near: Tensor  # (cells, neighbours): each cell's neighbours
-    near_weight: Tensor  # (cells, neighbours): 0 for a neighbour of its own type
-    pair: Tensor  # (cells, 9): the nodes around each cell, with its own type
-    pair_weight: Tensor  # (cells, 9)
+    source: Tensor  # (draws,): what each cell in turn draws on: its neighbours of other types, then its nine pairs
+    source_start: Tensor  # (cells,)
+    source_weight: Array  # (draws,)
+    source_type: Array  # (draws,): the neighbour's, or -1 for a pair
     node: Tensor  # (pairs,)
     giver: Tensor  # (cells * 9,): the cells of each pair in turn
     giver_start: Tensor  # (pairs,)
@@ -51,13 +51,18 @@ class Patch:
         received = (np.bincount(node.ravel(), weight.ravel())[node] * weight).sum(1, keepdims=True)
         starts = np.arange(0, weight.size + 1, weight.shape[1])
         spread = sparse.csc_array(((weight / received).ravel(), pair, starts)).tocsr()
+        # The pairs follow the cells in one table.
+        sources = np.hstack([near, len(xy) + pair.reshape(weight.shape)], dtype=np.int32)
+        weights = np.hstack([near_weight * (cell_type[near] != cell_type[:, None]), weight], dtype=np.float32)
+        used = np.flatnonzero(weights != 0)
+        source = sources.take(used)
         return cls(
             rows,
             cell_type,
-            near=torch.tensor(near, dtype=torch.int32),
-            near_weight=torch.tensor(near_weight * (cell_type[near] != cell_type[:, None]), dtype=torch.float32),
-            pair=torch.tensor(pair.reshape(weight.shape), dtype=torch.int32),
-            pair_weight=torch.tensor(weight, dtype=torch.float32),
+            source=torch.from_numpy(source),
+            source_start=torch.from_numpy(used.searchsorted(np.arange(len(xy)) * weights.shape[1])).int(),
+            source_weight=weights.take(used),
+            source_type=np.append(cell_type, -1).astype(np.int16).take(source, mode="clip"),
             node=torch.tensor(pairs // (cell_type.max() + 1)),
             giver=torch.tensor(spread.indices, dtype=torch.int32),
             giver_start=torch.tensor(spread.indptr[:-1], dtype=torch.int32),
@@ -66,21 +71,20 @@ class Patch:
 
     def received(self, counts: Array, rates: Array, factor: Array) -> Iterator[tuple[slice, Tensor]]:
         """What each cell gets of some genes at a time, at the givers' rates (2, types) times its own factor."""
-        near_rate, far_rate = torch.tensor(rates[:, self.cell_type], dtype=torch.float32)
-        own_factor = torch.tensor(factor[:, None], dtype=torch.float32)
-        n_cells, giver_weight = len(counts), self.giver_weight * far_rate[self.giver]
-        weights = torch.cat([self.near_weight * near_rate[self.near], self.pair_weight], 1) * own_factor
-        # A cell draws on its neighbours and on the grid, which follows them in one table.
-        sources, used = torch.cat([self.near, self.pair + n_cells], 1), np.flatnonzero(weights.numpy() != 0)
-        starts = torch.from_numpy(used.searchsorted(np.arange(n_cells) * weights.shape[1])).int()
-        sources, weights = (torch.from_numpy(values.numpy().take(used)) for values in (sources, weights))
+        near_rate, far_rate = (
+            np.append(rates[0], 1).astype(np.float32),
+            torch.from_numpy(rates[1, self.cell_type]).float(),
+        )
+        n_cells, giver_weight = len(counts), self.giver_weight * far_rate.index_select(0, self.giver)
+        own_factor = factor.astype(np.float32).repeat(np.diff(self.source_start.numpy(), append=len(self.source)))
+        weights = torch.from_numpy(self.source_weight * near_rate.take(self.source_type) * own_factor)
         for genes in chunks(counts.shape[1], max(PATCH_ELEMENTS // n_cells, MIN_GENES_AT_ONCE)):
             table = weights.new_empty((n_cells + len(self.node), genes.stop - genes.start))
             table[:n_cells] = torch.from_numpy(counts[:, genes])
             by_pair = embedding_bag(self.giver, table, self.giver_start, mode="sum", per_sample_weights=giver_weight)
             by_node = by_pair.new_zeros((int(self.node.max()) + 1, table.shape[1])).index_add_(0, self.node, by_pair)
             torch.index_select(by_node, 0, self.node, out=table[n_cells:]).sub_(by_pair)
-            yield genes, embedding_bag(sources, table, starts, mode="sum", per_sample_weights=weights)
+            yield genes, embedding_bag(self.source, table, self.source_start, mode="sum", per_sample_weights=weights)
 
 
 @dataclass(frozen=True)

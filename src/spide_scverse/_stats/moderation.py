@@ -31,7 +31,7 @@ ROWS_PER_CHUNK = 4096
 FLOAT32_TAIL = 1e-4
 LOG2_LEAST = {torch.float32: -55, torch.float64: -500}
 # Newton's method leaves an interval's width within about the square of its last step.
-LAST_STEP = 0.02
+LAST_STEP = 0.015
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from spide_scverse._arrays import Array, group_codes, group_means, members
+from spide_scverse._arrays import shares as row_shares
 from spide_scverse._cells.kernel import section_niches
 from spide_scverse._data.checks.arguments import check_positive, check_share, check_whole
 from spide_scverse._messages import require_known
@@ -163,9 +164,9 @@ def simulate(
     tissue = [grid.parts for grid in grids] or [draw_cells(rng, n_cells, logs) for logs in abundance]
     section = np.repeat(np.arange(len(sections)), [len(xy) for xy, _ in tissue])
     cell_type = np.concatenate([types for _, types in tissue])
-    densities = [section_niches(grid.xy, grid.proportions, sigma, "diggle")[grid.spot] for grid in grids] or [
-        section_niches(xy, np.eye(n_types)[types], sigma, "diggle") for xy, types in tissue
-    ]
+    densities = [
+        100 * row_shares(section_niches(grid.xy, grid.proportions, sigma, "none"))[grid.spot] for grid in grids
+    ] or [section_niches(xy, np.eye(n_types)[types], sigma, "diggle") for xy, types in tissue]
     niche = np.log1p(np.vstack(densities))
     stratum = section * n_types + cell_type
     level = group_means(stratum, niche)[stratum]

@@ -102,12 +102,13 @@ def fit(
     sigma
         Which of the niches' bandwidths to fit; all by default.
     layer
-        The layer with raw counts; `X` by default.
+        The layer with raw counts or intensities; `X` by default.
     size_key
         The column of `obs` with each cell's total count over the whole panel, for an object that holds few of its
-        genes. Without it, the object needs 16 genes.
+        genes. Without it, the object needs 16 genes. For intensities, it is each cell's depth, taken as it is.
     measure
         `"intensity"` takes non-negative values on a linear scale, such as proteins' intensities, in place of counts.
+        It also takes fractional expected counts. No result depends on a channel's unit.
     method
         `"moderated"` tests against a sandwich variance that borrows strength across triplets, and `"sandwich"` against
         each triplet's own. `"two_stage"` fits each patient alone, then compares them niche by niche.
