@@ -19,6 +19,8 @@ from spide_scverse._stats.fdr_weights import SHARE, fdr_weights
 
 # They leave the power with an error of at most 0.005.
 DRAWS = 10_000
+# In SD. Nine cells in ten may all but lack a rare niche, and any fold change among those would be a vast slope.
+MIN_RANGE = 1
 
 
 @dataclass(frozen=True)
@@ -77,8 +79,7 @@ class _Family:
         )
         row, niche = pilot.row[self.drawn], pilot.niche[self.drawn]
         extent = fit.index.niche_range[fit.genes.index[row], bandwidth, niche]
-        # A niche that is the same for most cells has no range, and so no effect has a fold change.
-        per_sd = np.divide(np.log(2) * fit.contrasts["scale"].iloc[contrast], extent, where=extent > 0, out=0 * extent)
+        per_sd = np.log(2) * fit.contrasts["scale"].iloc[contrast] / extent.clip(MIN_RANGE)
         self.per_log2fc, self.noise = per_sd * rng.choice([-1, 1], DRAWS), rng.standard_normal((2, DRAWS))
 
         every = tests[contrast].bandwidths if fit.has_bandwidth[niche].all() else [test]

@@ -9,14 +9,14 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from spide_scverse import get
-from spide_scverse._data.obs import Data
+from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._data.stored import store
 from spide_scverse._results.overview import POWER
 from spide_scverse.get._power import Numbers
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._legend import Legend, add_legend
 
-AXES = {"n_samples": "Patients in all", "n_sections": "Sections per patient", "n_cells": "Cells per section"}
-UNITS = {"n_samples": "patient", "n_sections": "section", "n_cells": "cell"}
+AXES = {"n_samples": "Patients in all", "n_sections": "Sections per patient", "n_cells": "{}s per section"}
 LINES = ("-", "--", ":", "-.")
 
 
@@ -66,6 +66,7 @@ def power(
     """
     asked = {name: value for name, value in locals().items() if name not in ("marker_size", "legend", "ax")}
     table = get.power(**asked)
+    noun = style.noun(store.read_niche_info(resolve_table(data, table_key), key))
     along, *others = [name for name in AXES if table[name].nunique() > 1] or ["n_samples"]
     ax = style.axes(ax, 5.8, 3.6)
     width = style.line(ax, 1)
@@ -73,21 +74,28 @@ def power(
     handles = [Line2D([], [], color=colour, lw=width, label=f"log₂FC {size:g}") for size, colour in colours.items()]
     studies = table.groupby(others) if others else [((), table)]
     for (sizes, rows), line, marker in zip(studies, cycle(LINES), cycle(style.MARKERS)):
-        look = {"linestyle": line, "marker": marker, "markersize": style.marker(ax, 0.7, marker_size), "lw": width}
+        look: dict[str, Any] = {
+            "linestyle": line,
+            "marker": marker,
+            "markersize": style.marker(ax, 0.7, marker_size),
+            "lw": width,
+        }
         for size, curve in rows.sort_values(along).groupby("log2fc", sort=False):
             ax.plot(curve[along], curve["power"], color=colours[size], clip_on=False, **look)
         if others:
-            handles.append(Line2D([], [], color=rcParams["text.color"], label=_counted(others, sizes), **look))
+            handles.append(Line2D([], [], color=rcParams["text.color"], label=_counted(others, sizes, noun), **look))
     ax.axhline(POWER, color="0.6", linewidth=style.line(ax, 0.6), zorder=0)
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-    ax.set(xlabel=AXES[along], ylabel=f"Power at FDR {fdr:g}", ylim=(0, 1))
+    ax.set(xlabel=AXES[along].format(noun.title()), ylabel=f"Power at FDR {fdr:g}", ylim=(0, 1))
     fixed, name = [name for name in AXES if name not in (along, *others)], table["contrast"].iloc[0]
-    style.set_title(ax, "Pooled test" if name == "pooled" else name, _counted(fixed, table[fixed].iloc[0]))
+    held = _counted(fixed, table[fixed].iloc[0], noun) + " per section" * (fixed == ["n_cells"])
+    style.set_title(ax, "Pooled test" if name == "pooled" else name, held)
     add_legend(ax, handles, legend)
     return ax
 
 
-def _counted(names: Sequence[str], sizes: Iterable[Any]) -> str:
+def _counted(names: Sequence[str], sizes: Iterable[Any], noun: str) -> str:
     """As in "2 sections × 1,500 cells"."""
+    units = {"n_samples": "patient", "n_sections": "section", "n_cells": noun}
     shown = (f"{size:,.0f}" if size >= 10 else f"{size:.2g}" for size in sizes)
-    return " × ".join(f"{n} {UNITS[name]}{'s' * (n != '1')}" for name, n in zip(names, shown, strict=True))
+    return " × ".join(f"{n} {units[name]}{'s' * (n != '1')}" for name, n in zip(names, shown, strict=True))
