@@ -109,7 +109,9 @@ def niche_de(pynichede, adata):
     counts, weights = adata.to_df(), adata.obsm["proportions"]
     reference = pd.DataFrame(np.linalg.lstsq(weights, counts)[0].clip(1e-3), weights.columns, counts.columns)
     xy = pd.DataFrame(adata.obsm["spatial"], counts.index, ["x", "y"])
-    pynichede.NicheDE.from_matrices(counts, xy, reference, weights, sigma=[150]).effective_niche().run(num_cores=1)
+    pynichede.NicheDE.from_matrices(counts, xy, reference, weights, sigma=[150]).effective_niche(large_scale=True).run(
+        num_cores=1
+    )
 
 
 def memory(args):

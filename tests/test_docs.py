@@ -88,6 +88,11 @@ def test_the_real_data_notebook():
     assert run_notebook("real_data", PATH="small.h5ad", NULL_RUNS=2)["best"]["qvalue"] < 0.05
 
 
+def test_the_spots_notebook():
+    names = run_notebook("spots")
+    assert len(names["calls"].merge(names["planted"], on=names["triplet"])) >= 0.8 * len(names["calls"]) > 4
+
+
 def test_the_margin_notebook():
     adata = simulate(n_samples=2, n_cells=4000)
     adata[adata.obs["section"] == "P00-1"].copy().write_h5ad("one.h5ad")

@@ -22,7 +22,7 @@ def test_the_columns_agree_with_each_other(clean):
         "qvalue weight n_bandwidths n_samples detected mean_count slope_reference slope_other n_reference n_other "
         "niche_shift estimate_uncorrected leaked_share leak_suspect marker_ratio leak_source"
     )
-    assert table["pvalue"].is_monotonic_increasing
+    assert table["qvalue"].is_monotonic_increasing
     np.testing.assert_allclose(2 * stats.norm.sf(abs(table["stat"])), table["pvalue"])
     np.testing.assert_allclose(table["qvalue"], multipletests(table["pvalue"] / table["weight"], method="fdr_bh")[1])
     np.testing.assert_allclose(table["slope_other"] - table["slope_reference"], table["estimate"])

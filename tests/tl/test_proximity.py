@@ -122,7 +122,7 @@ def test_attraction_that_goes_with_early_events():
     adata = mixed_tissue(design="continuous", n_samples=16)
     adata.obs["time"], adata.obs["died"] = 3 - adata.obs["condition"], adata.obs["patient"].cat.codes % 4 > 0
     table = proximity(attract(adata, 0.5 * adata.obs["condition"]), condition="time", event="died")
-    assert table.loc["hazard of died", "type_1", "type_2"]["stat"] > 2
+    assert table.loc["hazard of the event", "type_1", "type_2"]["stat"] > 2
 
 
 def test_abundance_alone_is_not_called(monkeypatch):

@@ -47,7 +47,7 @@ def test_planted_effects_are_found_and_ranked_as_by_a_cox_model(fitted):
     table = spide.get.results(fitted).query("niche_type == 'type_1'")
     calls = table[table["qvalue"] < 0.05]
     assert set(calls["gene"]) == {"gene_1", "gene_2", "gene_3"} and (calls["estimate"] > 0).all()
-    assert set(table["contrast"]) == {"hazard of died"}
+    assert set(table["contrast"]) == {"hazard of the event"}
     outcome, cox = fitted.obs.groupby("patient")[["days", "died", "age"]].first(), {}
     assert f"with {outcome['died'].sum()} events" in repr(spide.get.summary(fitted))
     for row, (gene, index, niche) in table.nlargest(15, "mean_count")[TRIPLET[:3]].iterrows():

@@ -170,7 +170,7 @@ def _continuous_contrast(units: pd.DataFrame, names: dict[str, str]) -> Contrast
         problem = "`interaction` needs levels" if scale > 0 else "it is the same in all patients"
         raise ValueError(f"The condition {name!r} is continuous, but {problem}. Pass a condition with levels.")
     design = _matrix("center(condition)", units) / scale
-    label = f"hazard of {names['event']}" if "event" in units else f"per unit of {name}"
+    label = "hazard of the event" if "event" in units else f"per unit of {name}"
     return Contrast(label, design, nobody, nobody, _is_paired(units), scale, is_arm_difference=False)
 
 

@@ -11,7 +11,7 @@ from spide_scverse._cells.survey import libraries
 from spide_scverse._data import limits
 from spide_scverse._data.checks import replicates
 from spide_scverse._data.checks.raw_counts import read_values
-from spide_scverse._data.design import read_design
+from spide_scverse._data.design import StudyCells, read_design
 from spide_scverse._data.features import read_features
 from spide_scverse._data.gradients import check_gradients_unchanged, sections_without
 from spide_scverse._data.obs import check_labels, labels
@@ -28,7 +28,7 @@ from spide_scverse._data.tissue import piece_codes
 from spide_scverse._data.variables import is_labels, read_sizes, read_variables
 from spide_scverse._data.weights import Typing
 from spide_scverse._messages import listed, require_known
-from spide_scverse._model import Cohort, Exclusion, Fit, Fitted, Note, Settings, names_of, of_kind
+from spide_scverse._model import Cohort, Exclusion, Fit, Fitted, NicheInfo, Note, Settings, names_of, of_kind
 
 
 @dataclass(frozen=True)
@@ -63,31 +63,16 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int, is_ne
     typing = typing.in_order(info.types)
     if typing.weights is not None and (settings.rules.estimator != "tiled" or settings.measure != "counts"):
         raise ValueError("Spots take counts, with method='moderated' or 'sandwich'. Leave `method` and `measure` out.")
-    variables, names = read_variables(adata, settings)
-    for variable in names if is_new else ():
-        if is_labels(variables[variable]):
-            meant = {"condition": settings.reference, "group": settings.interaction_reference}.get(variable)
-            check_labels(variables[variable].array, names[variable], meant)
-    piece = piece_codes(position)
-    if are_spatial_blocks(adata, settings.sample_key):
-        notes = [Note("spatial blocks")]
-        replicates.check_condition_within_sections(variables.assign(section=piece)[piece >= 0], names)
-    else:
-        notes = []
-        replicates.check_one_patient_per_section(
-            variables.assign(section=section), settings.sample_key, info.library_key
-        )
-    design = read_design(variables, names, piece, settings)
+    design, piece = checked_design(adata, info, position, settings, is_new), piece_codes(position)
     study = design.study
     if not settings.rules.compares_within_patients:
         replicates.check_one_unit_per_patient(study.units["sample"], settings.method)
-    limits.EVIDENCE.check(len(study.units) * n_types**2, "This design")
+
     n_columns = 1 + study.covariates.shape[1] + max((c.design.shape[1] for c in study.contrasts), default=0)
     limits.COEFFICIENTS.check(n_columns * n_types, "This design")
     stored = niche_values(adata, key, info.sigmas[0])
     if is_new:
         check_gradients_unchanged(adata, info.niches, stored, piece)
-        replicates.check_something_to_test(study, design.settings)
 
     counts, is_normalised = read_values(adata, settings, n_jobs)
     cohort = Cohort(
@@ -119,8 +104,29 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int, is_ne
     lacking = {untyped: typing.code < 0, f"no value in obs[{info.library_key!r}]": section.isna() & (typing.code >= 0)}
     exclusions = [Exclusion("cells", why, n_cells=int(lacks.sum())) for why, lacks in lacking.items() if lacks.any()]
     exclusions += [*design.exclusions, *features.exclusions, *sections_without(info.niches, stored, section)]
-    notes, checksum = notes + design.notes, labels_fingerprint(variables, position)
+    notes = [Note("spatial blocks")] * are_spatial_blocks(adata, settings.sample_key) + design.notes
+    checksum = labels_fingerprint(read_variables(adata, settings)[0], position)
     return Reading(cohort, design.settings, position, design.cell_covariates, exclusions, notes, checksum)
+
+
+def checked_design(
+    adata: AnnData, info: NicheInfo, position: Array, settings: Settings, is_new: bool = True
+) -> StudyCells:
+    (variables, names), piece = read_variables(adata, settings), piece_codes(position)
+    for variable in names if is_new else ():
+        if is_labels(variables[variable]):
+            meant = {"condition": settings.reference, "group": settings.interaction_reference}.get(variable)
+            check_labels(variables[variable].array, names[variable], meant)
+    if are_spatial_blocks(adata, settings.sample_key):
+        replicates.check_condition_within_sections(variables.assign(section=piece)[piece >= 0], names)
+    else:
+        cells = variables.assign(section=read_sections(adata, info.library_key))
+        replicates.check_one_patient_per_section(cells, settings.sample_key, info.library_key)
+    design = read_design(variables, names, piece, settings)
+    limits.EVIDENCE.check(len(design.study.units) * len(of_kind(info.niches, "type")) ** 2, "This design")
+    if is_new:
+        replicates.check_something_to_test(design.study, design.settings)
+    return design
 
 
 def with_types_only(cohort: Cohort, asked: list[str] | None) -> Cohort:

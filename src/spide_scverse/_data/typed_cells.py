@@ -1,4 +1,4 @@
-"""From a table with niches to its cells' types and its study's design, for what needs no counts."""
+"""From a table with niches to its cells' types, for what needs no counts."""
 
 import numpy as np
 import pandas as pd
@@ -7,33 +7,11 @@ from scipy import sparse
 
 from spide_scverse._analyses.pair_ratios import TypedCells
 from spide_scverse._arrays import Array, labelled
-from spide_scverse._data import limits
-from spide_scverse._data.checks import replicates
-from spide_scverse._data.design import StudyCells, read_design
-from spide_scverse._data.obs import check_labels
-from spide_scverse._data.sections import are_spatial_blocks, read_sections
+from spide_scverse._data.design import StudyCells
 from spide_scverse._data.tissue import piece_codes
-from spide_scverse._data.variables import is_labels, read_variables
 from spide_scverse._data.weights import Typing
 from spide_scverse._messages import require_known
 from spide_scverse._model import Niche, NicheInfo, Settings, counted_types, names_of
-
-
-def checked_design(adata: AnnData, info: NicheInfo, position: Array, settings: Settings) -> StudyCells:
-    (variables, names), piece = read_variables(adata, settings), piece_codes(position)
-    for variable, name in names.items():
-        if is_labels(variables[variable]):
-            meant = {"condition": settings.reference, "group": settings.interaction_reference}.get(variable)
-            check_labels(variables[variable].array, name, meant)
-    if are_spatial_blocks(adata, settings.sample_key):
-        replicates.check_condition_within_sections(variables.assign(section=piece)[piece >= 0], names)
-    else:
-        cells = variables.assign(section=read_sections(adata, info.library_key))
-        replicates.check_one_patient_per_section(cells, settings.sample_key, info.library_key)
-    design = read_design(variables, names, piece, settings)
-    limits.EVIDENCE.check(len(design.study.units) * len(info.types) ** 2, "This design")
-    replicates.check_something_to_test(design.study, design.settings)
-    return design
 
 
 def read_typed_cells(adata: AnnData, info: NicheInfo, position: Array, design: StudyCells) -> TypedCells:

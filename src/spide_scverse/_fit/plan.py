@@ -194,6 +194,7 @@ def _unmeasured(cohort: Cohort, measured: Array) -> Iterator[Exclusion]:
 def _fitted_units(cohort: Cohort, settings: Settings, type_cells: Array) -> tuple[Array, list[Exclusion]]:
     """Which units are fitted in each type (types, units)."""
     fitted, exclusions = type_cells >= settings.min_cells, []
+    is_repeated = cohort.study.units["sample"].duplicated().any()
     senders = {name for niche in cohort.niches if niche.kind == "ligand" for name in niche.types}
     for k, name in enumerate(cohort.types):
         n_patients, n_cells = len(set(cohort.study.patient[fitted[k]])), int(type_cells[k].sum())
@@ -208,7 +209,9 @@ def _fitted_units(cohort: Cohort, settings: Settings, type_cells: Array) -> tupl
         else:
             for unit in np.flatnonzero(~fitted[k]):
                 sample, condition = cohort.study.units[["sample", "condition"]].iloc[unit]
-                reason = f"fewer than {settings.min_cells} cells of the type" + (f" ({condition})" if condition else "")
+                reason = f"fewer than {settings.min_cells} cells of the type" + f" ({condition})" * bool(
+                    condition and is_repeated
+                )
                 exclusions.append(Exclusion("patient", reason, sample, name, int(type_cells[k, unit])))
     return fitted, exclusions
 

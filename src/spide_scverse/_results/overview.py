@@ -89,7 +89,8 @@ def _about_the_fit(fit: Fit, info: FitInfo) -> Iterator[str]:
     if fit.has_spots:
         yield "These are spots: `n_cells` sums a type's weights, and a type needs 5% of a gene's counts."
     else:
-        yield f"Share of counts leaked: {rates}." if fit.leakage.is_fitted else "Leakage is not modelled."
+        what = "counts" if fit.units_of_genes is None else "intensity"
+        yield f"Share of {what} leaked: {rates}." if fit.leakage.is_fitted else "Leakage is not modelled."
     if fit.rules.caution:
         yield fit.rules.caution
     everywhere = [left for left in info.exclusions if left.index_type is None or left.kind == "index type"]

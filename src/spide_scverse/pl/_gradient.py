@@ -3,7 +3,6 @@ from matplotlib.axes import Axes
 
 from spide_scverse._data.checks.arguments import check_whole
 from spide_scverse._data.obs import Data, resolve_table
-from spide_scverse._data.stored.current import described_niche
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._curves import IndexCells, draw_curves
 from spide_scverse.pl._legend import Legend
@@ -62,7 +61,7 @@ def gradient(
         return cells.too_few(ax, index)
     ax = style.axes(ax, 6, 4)
     draw_curves(ax, adata, key, cells.units, points, marker_size, legend)
-    ax.set_xlabel(style.scale_of(described_niche(adata, key, niche)))
+    ax.set_xlabel(style.scale_of(adata, key, niche))
     ax.set_ylabel("Mean intensity" if cells.kind == "intensity" else "Mean normalised expression")
     style.set_title(ax, style.triplet_title(gene, index, niche, cells.sigma))
     return ax

@@ -55,6 +55,6 @@ def niche(
         return style.nothing_to_draw(panels.ax, f"These sections have no value of {niche}")
     low, high = known.min(), known.max() if np.ptp(known) else known.min() + 1e-3
     drawn = panels.draw(np.isfinite(values), values, 1.2, marker_size, cmap="viridis", vmin=low, vmax=high)
-    panels.colour_bar(drawn, "log(1 + density)" if described.kind == "type" else style.scale_of(described), legend)
+    panels.colour_bar(drawn, style.scale_of(adata, key, niche), legend)
     style.set_title(panels.ax, style.at_bandwidth(f"{niche} niche", sigma))
     return panels.ax

@@ -5,7 +5,6 @@ from scipy.special import ndtri
 from spide_scverse import get
 from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.stored import store
-from spide_scverse._data.stored.current import described_niche
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._arms import colour_by_arm
 from spide_scverse.pl._legend import Legend
@@ -63,6 +62,6 @@ def slopes(
         style.label_rows(ax, names)
     else:
         ax.set(yticks=[], ylim=(len(units), -1), ylabel=f"{len(units)} samples")
-    ax.set_xlabel(f"Slope on {style.scale_of(described_niche(adata, key, niche))}")
+    ax.set_xlabel(f"Slope on {style.scale_of(adata, key, niche)}")
     style.set_title(ax, style.triplet_title(gene, index, niche, units["sigma"].iloc[0]))
     return ax

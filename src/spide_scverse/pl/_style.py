@@ -18,8 +18,10 @@ from matplotlib.lines import Line2D
 
 from spide_scverse._data.checks.arguments import check_positive
 from spide_scverse._data.obs import column, text
+from spide_scverse._data.stored import store
+from spide_scverse._data.stored.current import described_niche
 from spide_scverse._docstrings import HEADING, documented
-from spide_scverse._model import Niche, NicheInfo
+from spide_scverse._model import NicheInfo
 from spide_scverse.pl._legend import add_legend
 from spide_scverse.pl._room import LINE_HEIGHT, keep_apart, keep_wrapped, room, wrap
 
@@ -228,9 +230,11 @@ def triplet_title(gene: str, index: str, niche: str, sigma: float) -> str:
     return at_bandwidth(f"{gene} in {index} {'along' if np.isnan(sigma) else 'near'} {niche}", sigma)
 
 
-def scale_of(niche: Niche) -> str:
-    """What slopes on the niche are per unit of."""
-    return {"type": "log(1 + niche density)", "ligand": f"log(1 + {niche.name})", "gradient": niche.name}[niche.kind]
+def scale_of(adata: AnnData, key: str, name: str) -> str:
+    """What slopes on a niche are per unit of."""
+    niche, are_cells = described_niche(adata, key, name), store.read_niche_info(adata, key).proportions_key is None
+    amount = {"type": f"niche {'density' if are_cells else 'percentage'}", "ligand": niche.name}.get(niche.kind)
+    return f"log(1 + {amount})" if amount else niche.name
 
 
 def noun(info: NicheInfo) -> str:

@@ -4,7 +4,6 @@ from matplotlib.axes import Axes
 
 from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.stored import store
-from spide_scverse._data.stored.current import described_niche
 from spide_scverse.get._slopes import by_patient
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._arms import colour_by_arm
@@ -73,7 +72,7 @@ def triplet(
         ax.plot(ends, row["slope"] * ends, c=row["colour"], ls=row["line"], lw=width, alpha=opacity, gid=row["sample"])
     ax.axhline(0, color="0.85", linewidth=style.line(ax, 0.5), zorder=0)
     measure = "intensity" if store.read_fit_info(adata, key).settings.measure == "intensity" else "expression"
-    ax.set(xlabel=f"{style.scale_of(described_niche(adata, key, niche))}, centred", ylabel=f"Adjusted log {measure}")
+    ax.set(xlabel=f"{style.scale_of(adata, key, niche)}, centred", ylabel=f"Adjusted log {measure}")
     style.set_title(ax, style.triplet_title(gene, index, niche, found.sigma))
     return ax
 

@@ -14,7 +14,7 @@ from spide_scverse._docstrings import documented
 from spide_scverse._fit.leakage import with_leakage
 from spide_scverse._fit.plan import plan_new_fit
 from spide_scverse._fit.stream import Stream
-from spide_scverse._model import Measure, Options
+from spide_scverse._model import Compared, Measure, Options
 from spide_scverse._results.left_out import left_out, untested
 from spide_scverse._results.losses import lost_triplets
 from spide_scverse._results.tables import triplet_table
@@ -30,6 +30,8 @@ def composition(
     sample_key: str,
     condition: str | None = None,
     reference: Hashable | None = None,
+    contrasts: Compared = "reference",
+    event: str | None = None,
     interaction: str | None = None,
     interaction_reference: Hashable | None = None,
     covariates: str | Sequence[str] | None = None,
@@ -58,7 +60,7 @@ def composition(
 
     Parameters
     ----------
-    sample_key, condition, reference, interaction, interaction_reference
+    sample_key, condition, reference, contrasts, event, interaction, interaction_reference
         The design, as in `tl.fit`.
     covariates
         Columns of `obs` with one value per patient or section.

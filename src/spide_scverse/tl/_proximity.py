@@ -5,11 +5,12 @@ from spide_scverse._analyses.pair_ratios import Ratios
 from spide_scverse._analyses.pair_tests import pair_tables
 from spide_scverse._data.checks.arguments import checked_resources, checked_settings
 from spide_scverse._data.obs import Data, resolve_table
+from spide_scverse._data.reading import checked_design
 from spide_scverse._data.stored import store
 from spide_scverse._data.stored.current import current_niches
 from spide_scverse._data.stored.schema import encode
 from spide_scverse._data.tissue import piece_codes
-from spide_scverse._data.typed_cells import asked_pairs, checked_design, read_typed_cells
+from spide_scverse._data.typed_cells import asked_pairs, read_typed_cells
 from spide_scverse._docstrings import documented
 from spide_scverse._model import Compared, Exclusion, counted_types
 from spide_scverse._results.left_out import left_out
