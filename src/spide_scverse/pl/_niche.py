@@ -49,7 +49,7 @@ def niche(
         pieces = pieces.loc[pieces["cells"].map(len).nlargest(SECTIONS).index.sort_values()]
     titles = pieces["section"].tolist() if info.library_key else [""] * len(pieces)
     panels = Panels.of(ax, position, pieces["cells"].tolist(), titles)
-    shown, described = np.concatenate(panels.cells), described_niche(adata, key, niche)
+    shown = np.concatenate(panels.cells)
     known = values[shown[np.isfinite(values[shown])]]
     if len(known) == 0:
         return style.nothing_to_draw(panels.ax, f"These sections have no value of {niche}")
