@@ -9,7 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import spide_scverse as spide
+from spide_scverse._arrays import centred_within
+from spide_scverse._cells.block import Block
+from spide_scverse._cells.cell_model import CellDesign
+from spide_scverse._cells.dispersion import Histogram
+from spide_scverse._cells.pools import Pools
 from spide_scverse._cells.screen import GeneClass
+from spide_scverse._cells.solver import solve
 from spide_scverse._fit import context, driver, screening
 from spide_scverse._stats.across import across_patients
 from spide_scverse._stats.by_class import Classes
@@ -113,3 +119,15 @@ def test_a_gene_whose_exact_fit_does_not_converge_is_listed(screened):
     adata = analyse(simulate(**TISSUE), max_iter=3, tol=1e-12)
     failed = spide.get.excluded(adata).query("reason == 'the fit did not converge'")
     assert len(failed.merge(adata.uns["truth"], left_on="name", right_on="gene")) >= 3
+
+
+def test_pools_give_the_fit_of_their_cells():
+    rng, stratum = np.random.default_rng(0), np.arange(3000) // 1000
+    depth = centred_within(stratum, rng.normal(0, 0.5, (3000, 1)))
+    counts = rng.poisson(np.exp(depth) * np.geomspace(0.1, 50, 20) * rng.gamma(3, 1 / 3, (3000, 20)))
+    block = Block.of(CellDesign.of(depth, stratum, stratum, torch.device("cpu")), counts)
+    pooled = Pools.of(depth, stratum, stratum, block.design).means(block)
+    assert pooled.counts.numel() < counts.size / 20
+    found, expected = (solve(one, Histogram.of(counts), 50, 1e-4).coefficients for one in (pooled, block))
+    for name, values in vars(expected).items():
+        np.testing.assert_allclose(getattr(found, name), values, atol=0.02, err_msg=name)

@@ -57,6 +57,7 @@ class Block:
     totals: Tensor  # (strata, genes)
     leaked: Tensor | None = None  # (slabs, length, genes): the part of the counts that other types are taken to give
     measured: Tensor | None = None  # (strata, genes), for fits in which a stratum with no counts would still count
+    sizes: Tensor | None = None  # (slabs, length, 1), where each count is the mean of a pool of so many cells
 
     @classmethod
     def of(cls, design: CellDesign, counts: Array, leaked: Array | None = None) -> Self:
@@ -76,7 +77,7 @@ class Block:
                 return None if values is None else values[..., genes]
             return values.gather(-1, genes.expand(*values.shape[:-1], -1))
 
-        return type(self)(self.design, of(self.counts), of(self.totals), of(self.leaked), of(self.measured))
+        return type(self)(self.design, of(self.counts), of(self.totals), of(self.leaked), of(self.measured), self.sizes)
 
     def split(self, values: Tensor) -> tuple[Tensor, ...]:
         """Values (slabs, ...) by run."""

@@ -24,7 +24,7 @@ SD_BETWEEN_SOURCES, SD_OF_RATES = 0.1, 0.5
 # No one gene tells a rate more closely than this, so a bright one that does not leak is outvoted.
 SD_BETWEEN_GENES = 0.02
 # A count over so many times a gene's so-manyth largest is an artefact, and is cut down.
-OUTLYING = 10
+OUTLYING, GROUPS = 10, 2048
 # How far the factors of patients and of receiving types are expected to lie from 1.
 SD_OF_FACTORS = 0.5
 MAX_FACTOR = 5
@@ -64,8 +64,7 @@ def estimate_leakage(cohort: Cohort, transfer: Transfer, counts: Array, usable: 
     """From the counts of some markers, in the order of the transfer's rows. Only `usable` cells are receivers."""
     n_types, n_units, ones = len(cohort.types), len(cohort.study.units), np.ones(len(counts))
     cell_type, unit, stratum = (codes[transfer.rows] for codes in (cohort.cell_type, cohort.unit, cohort.stratum))
-    rank = max(len(counts) - OUTLYING, 0)
-    largest = OUTLYING * (np.partition(counts.T, rank)[:, rank] + 1.0)
+    largest = OUTLYING * (_so_manyth_largest(counts) + 1.0)
     counts = np.minimum(counts, np.minimum(largest, counts.max()).astype(counts.dtype))
     presence = np.eye(n_types, dtype=np.uint8)[cell_type]
     exposure = np.hstack(
@@ -96,6 +95,13 @@ def estimate_leakage(cohort: Cohort, transfer: Transfer, counts: Array, usable: 
             moments[number] = left + one.gram @ (rates[:, None] * profiles)
     from_each = (reach * rates).reshape(n_types, 2, n_types).sum(1) * by_type[:, None]
     return Leakage(rates.reshape(2, -1), by_type, by_unit, from_each)
+
+
+def _so_manyth_largest(counts: Array) -> Array:
+    """Among the maxima of groups of cells that lie far apart, which are far quicker to sort."""
+    whole = len(counts) // GROUPS * GROUPS
+    maxima = np.vstack([counts[:whole].reshape(-1, GROUPS, counts.shape[1]).max(0, initial=0), counts[whole:]])
+    return np.partition(maxima.T, -OUTLYING)[:, -OUTLYING]
 
 
 def _source_rates(

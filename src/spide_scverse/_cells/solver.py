@@ -138,7 +138,8 @@ def _split(stacked: Tensor, n_strata: int) -> Coefficients:
 def _start(block: Block, histogram: Histogram) -> Coefficients:
     """Means in proportion to depth, and a moment estimate of the dispersion around them."""
     totals, (ones, log_depth) = block.totals, block.design.columns[:2]
-    depth = block.design.slabs.total((torch.stack([log_depth, 2 * log_depth], 1).exp_() * ones[:, None]).sum(2))
+    n_cells = ones if block.sizes is None else block.sizes[..., 0]
+    depth = block.design.slabs.total((torch.stack([log_depth, 2 * log_depth], 1).exp_() * n_cells[:, None]).sum(2))
     slopes = totals.new_zeros((block.design.n_slopes, block.n_genes))
     slopes[0] = 1
     squared_means = (totals * (totals - 1) * depth[:, 1:] / depth[:, :1] ** 2).sum(0).clamp_min(1e-3)

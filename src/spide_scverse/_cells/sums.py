@@ -37,6 +37,8 @@ def accumulate(blocks: Sequence[Block], at: Coefficients, curvature: tuple[Tenso
         torch.log(inflation, out=log_gap)
         torch.addcdiv(log_gap, torch.sub(inflation, one, out=observed), inflation, value=-1, out=log_gap)
         torch.addcmul(weight, torch.mul(residual, weight, out=observed), dispersion, out=observed)
+        if first.sizes is not None:
+            summed *= first.sizes[first.runs[number].slabs]
         # Near Poisson these sums all but cancel, and a matrix product would round them too coarsely.
         torch.sum(summed, (1, 2), out=totals)
         for block, on_columns, on_pairs, factor in zip(blocks, projected, products, factors, strict=True):

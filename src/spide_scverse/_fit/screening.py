@@ -18,6 +18,7 @@ from spide_scverse._cells.block import Block
 from spide_scverse._cells.cell_model import CellDesign, Coefficients
 from spide_scverse._cells.dispersion import Histogram
 from spide_scverse._cells.evidence import OwnShare, Tiles
+from spide_scverse._cells.pools import Pools
 from spide_scverse._cells.screen import class_evidence, gene_sums
 from spide_scverse._cells.solver import solve
 from spide_scverse._fit.context import Context, Genes, Shared
@@ -59,8 +60,13 @@ class WithoutNiches:
         context, counts, cells = self.context, self.genes.counts, self.context.cells
         design = CellDesign.of(cells.nuisance, cells.stratum, cells.unit, context.device)
         block, limits = Block.of(design, counts, self.genes.leaked), (context.settings.max_iter, TOLERANCE)
+        pools = Pools.of(cells.nuisance, cells.stratum, cells.unit, design)
         fits = [
-            solve(replace(block[some], leaked=None), Histogram.of(counts[:, some]), *limits)
+            solve(
+                pools.means(block[some]) if pools else replace(block[some], leaked=None),
+                Histogram.of(counts[:, some]),
+                *limits,
+            )
             for some in chunks(block.n_genes, context.block_size)
         ]
         return block, join([fit.coefficients for fit in fits], torch.cat, -1), torch.cat([f.converged for f in fits])

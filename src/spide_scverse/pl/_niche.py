@@ -3,7 +3,7 @@ from matplotlib.axes import Axes
 
 from spide_scverse._data.obs import Data, resolve_table
 from spide_scverse._data.sections import read_sections
-from spide_scverse._data.stored.current import described_niche, one_niche
+from spide_scverse._data.stored.current import one_niche
 from spide_scverse.pl import _style as style
 from spide_scverse.pl._legend import Legend
 from spide_scverse.pl._panels import Panels, pieces_of
