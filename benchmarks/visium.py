@@ -51,6 +51,18 @@ def simulated(args):
     return pd.concat(tables)
 
 
+def sizes(args):
+    """The planted effects' estimates over their true sizes."""
+    rows = []
+    for seed, weights in np.ndindex(4, 2):
+        adata = spide.datasets.simulate(spots=True, n_cells=500, mean_count=5, effect=0.4, one_sided=0, rng=seed)
+        adata.obsm["proportions"] = adata.obsm[["proportions", "true_proportions"][weights]]
+        found = spide.get.results(analyse(adata, 150), test="pooled")
+        both = found.merge(adata.uns["truth"], on=[*TRIPLET, "contrast"])
+        rows.append(pd.DataFrame({"true weights": bool(weights), "ratio": both["estimate_x"] / both["estimate_y"]}))
+    return pd.concat(rows).groupby("true weights").median().reset_index()
+
+
 def random_arms(adata, rng):
     patients = adata.obs["sample_id"].unique()
     first = adata.obs["sample_id"].isin(rng.permutation(patients)[: len(patients) // 2]).to_numpy()
@@ -134,7 +146,7 @@ def peak_gb():
         return next(int(line.split()[1]) for line in file if line.startswith("VmHWM")) / 1e6
 
 
-PARTS = {part.__name__: part for part in (simulated, splits, planted, peer, memory)}
+PARTS = {part.__name__: part for part in (simulated, sizes, splits, planted, peer, memory)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

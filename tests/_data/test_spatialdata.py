@@ -102,12 +102,11 @@ def test_visium_spots_in_pixels(adata):
     number = adata.obs.groupby("section", observed=True).cumcount().to_numpy()
     row, column = np.divmod(number, 20)
     adata.obsm["spatial"] = (np.column_stack([column + row % 2 / 2, row * 0.866]) * 100 / 0.5).round().astype(int)
-    with pytest.raises(ValueError, match="um_per_unit"):
-        niches(adata, sigma=150)
-    with pytest.raises(ValueError, match="larger `sigma`"):
-        niches(adata, um_per_unit=0.5)
-    total = spide.get.niches(niches(adata, um_per_unit=0.5, sigma=150, edge="none")).sum(axis=1)
-    assert total.max() == pytest.approx(np.pi * 150**2 / (100 * 86.6), rel=0.01)
+    with pytest.raises(ValueError, match="proportions_key"):
+        niches(adata, um_per_unit=0.5, sigma=150)
+    adata.obsm["weights"] = pd.get_dummies(adata.obs["cell_type"], dtype=float)
+    niches(adata, cluster_key=None, proportions_key="weights", um_per_unit=0.5, sigma=None)
+    np.testing.assert_allclose(spide.get.niches(adata, sigma=200).sum(axis=1), 100, 1e-5)
 
 
 def test_samples_joined_by_concatenate(adata, clean):

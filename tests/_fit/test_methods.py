@@ -136,7 +136,7 @@ def test_levels(options):
     spide.tl.test(adata, **options)
     triplets, by_index, by_gene = (spide.get.results(adata, level=level) for level in ("triplet", "index", "gene"))
     assert by_gene["n_tests"].sum() == by_index["n_tests"].sum() == len(triplets)
-    strongest = triplets.drop_duplicates("gene").set_index("gene").loc[by_gene["gene"]]
+    strongest = triplets.sort_values("pvalue").drop_duplicates("gene").set_index("gene").loc[by_gene["gene"]]
     assert by_gene["niche_type"].tolist() == strongest["niche_type"].tolist()
     one_way = (by_gene["direction"] != "mixed").to_numpy()
     assert ((by_gene["direction"] == "up").to_numpy() == (strongest["estimate"] > 0))[one_way].all()

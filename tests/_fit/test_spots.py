@@ -72,12 +72,18 @@ def test_the_regression_over_genes_matches_statsmodels_and_ignores_true_effects(
     ],
 )
 def test_effects_are_found_in_the_right_type(cohort, arguments):
-    adata = analyse(simulate_spots(**{"n_samples": 10} | cohort), SPOTS, **arguments)
+    adata = analyse(simulate_spots(**{"n_samples": 10, "one_sided": 0} | cohort), SPOTS, **arguments)
     for test in ("pooled", "condition"):
         rows, calls = planted(adata, test), by_triplet(spide.get.results(adata, test=test, fdr=0.05))
         assert (rows["pvalue"] < 0.01).mean() >= 0.5
-        assert 0.7 < (rows["estimate"] / rows["truth"]).median() < 1.5
         assert len(calls.index.difference(rows.index)) <= 1
+
+
+def test_estimates_are_right_with_the_true_weights():
+    adata = simulate_spots(n_samples=12, n_types=5, n_genes=200, n_pooled=15, n_condition=15, one_sided=0)
+    analyse(adata, SPOTS | {"proportions_key": "true_proportions"})
+    for test in ("pooled", "condition"):
+        assert planted(adata, test).eval("estimate / truth").median() == pytest.approx(1, abs=0.15)
 
 
 def test_swapped_markers_are_not_called():

@@ -5,7 +5,6 @@ import statsmodels.api as sm
 from helpers import direct_niches, simulate
 from scipy.optimize import curve_fit
 from scipy.spatial.distance import cdist
-from scipy.stats import norm
 
 import spide_scverse as spide
 
@@ -85,8 +84,8 @@ def test_the_truth_of_spots_is_what_a_regression_on_their_parts_finds():
     adata = simulate(spots=True, n_samples=4, n_cells=900, n_pooled=2, n_condition=0, effect=0.3, patient_shift=0)
     shares, xy, niches = adata.obsm["true_proportions"].to_numpy(), adata.obsm["spatial"], []
     for rows in adata.obs.groupby("section", observed=True).indices.values():
-        inside = (norm.cdf(xy[rows].max(0), xy[rows], 150) - norm.cdf(xy[rows].min(0), xy[rows], 150)).prod(1)
-        niche = np.log1p(np.exp(-0.5 * (cdist(xy[rows], xy[rows]) / 150) ** 2) @ (shares[rows] / inside[:, None]) / 2)
+        kernel = np.exp(-0.5 * (cdist(xy[rows], xy[rows]) / 150) ** 2)
+        niche = np.log1p(100 * kernel @ shares[rows] / kernel.sum(1, keepdims=True))
         niches.append(niche - np.stack([np.average(niche, 0, present) for present in (shares[rows] > 0).T])[:, None])
     for row in adata.uns["truth"].itertuples():
         index, counts = int(row.index_type[-1]), adata.to_df()[row.gene].to_numpy()

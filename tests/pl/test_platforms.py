@@ -20,7 +20,7 @@ def test_spots_are_called_spots_and_weighted_by_their_share():
     follow_up(analyse(adata, {"cluster_key": None, "proportions_key": "proportions", "sigma": 150}))
     written, triplet = dict(words(adata)), strongest(adata)
     assert "per spot" in written["triplet"] and " spots" in written["lambda_by_celltype"]
-    assert {name for name, text in written.items() if "cell" in text} <= {"power"}
+    assert not any("cell" in text for text in written.values())
 
     share = (adata.obsm["proportions"][triplet["index"]] / adata.obsm["proportions"].sum(axis=1)).to_numpy()
     own = (adata.obs["patient"] == "P00").to_numpy() & (share > 0)
@@ -31,7 +31,10 @@ def test_spots_are_called_spots_and_weighted_by_their_share():
     areas = all_with_gid(spide.pl.spatial(adata, **triplet, sections="P00-1"), "index")[0].get_sizes()
     np.testing.assert_allclose(np.sort(areas), np.sort(share[own]) / share[own].max(), rtol=1e-5)
 
-    assert not spide.pl.triplet(adata, **triplet).collections
+    ax = spide.pl.triplet(adata, **triplet)
+    of_points = [np.polyfit(*drawn.get_offsets().T, 1)[0] for drawn in ax.collections]
+    of_lines = [np.polyfit(*line.get_data(), 1)[0] for line in ax.lines if line.get_gid()]
+    assert 0.7 < np.polyfit(of_lines, of_points, 1)[0] < 1.5
 
 
 def test_intensities_are_drawn_in_their_own_units_and_survival_as_excess_events():

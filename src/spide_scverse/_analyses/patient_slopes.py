@@ -20,7 +20,7 @@ from spide_scverse._fit.cell_fit import patient_evidence, working_responses
 from spide_scverse._fit.context import Context, Genes, Shared
 from spide_scverse._fit.groups import Group
 from spide_scverse._fit.methods.estimator import PatientEvidence
-from spide_scverse._fit.parts import parts_of
+from spide_scverse._fit.methods.spots import mixture_inputs
 from spide_scverse._fit.stream import Request
 from spide_scverse._model import Fitted, Resources, Triplet, of_kind
 from spide_scverse._stats.across import across_patients, to_numpy
@@ -162,15 +162,9 @@ class TripletByPatient:
 
 def _in_one_part(context: Context, gene: Genes, slopes: Array, part: int) -> tuple[Array, Array]:
     """As `working_responses`, for one part of each spot. The others have their `slopes` (niches, parts)."""
-    assert context.weights is not None
     cells, design = context.cells, context.cell_design(0, context.cells.stratum)
-    exposure = context.weights * cells.depth[:, None]
-    profiles = context.tensor(gene.by_type / exposure.sum(0).clip(1e-9)[:, None]).float()
-    laid_out, parts = design.slabs.lay_out(exposure).float(), context.tensor(parts_of(gene.by_type))
-    fit, is_spot = (
-        Mixture.of(Block.of(design, gene.counts), laid_out, profiles, parts),
-        design.slabs.item < len(exposure),
-    )
+    fit = Mixture.of(Block.of(design, gene.counts), *mixture_inputs(context, design, gene))
+    is_spot = design.slabs.item < len(cells.rows)
     shares, weight, residual = (to_numpy(values)[is_spot, ..., 0] for values in (fit.parts, fit.weights, fit.residuals))
     of_others = np.delete(shares * (cells.niches[0].columns @ slopes), part, 1).sum(1)
     own = shares[:, part]

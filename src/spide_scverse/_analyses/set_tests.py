@@ -17,7 +17,7 @@ from spide_scverse._results.columns import ALPHA, inference_columns
 from spide_scverse._results.leak_doubt import systematic_correction, unseen_leakage
 from spide_scverse._results.left_out import left_out
 from spide_scverse._results.one_bandwidth import tested_index_types
-from spide_scverse._results.spill import spill_variance
+from spide_scverse._results.spill import spill_in_responses, spill_in_slopes
 from spide_scverse._stats.combining import cauchy, student_errors, student_pvalue
 from spide_scverse._stats.competitive import compare_sets
 from spide_scverse._stats.fdr import benjamini_hochberg
@@ -113,8 +113,7 @@ def _niche_tests(fit: Fit, sets: GeneSets, index_types: list[int], contrasts: li
     rows, z, sd = members(fit.genes.index), {}, {}
     for contrast in contrasts:
         tested = np.stack([fit.status(contrast, bandwidth) == Status.TESTED for bandwidth in range(len(fit.sigmas))], 1)
-        by_bandwidth = (fit.genes.at(slice(None), contrast, bandwidth) for bandwidth in range(len(fit.sigmas)))
-        spilled = np.stack([spill_variance(fit, one, contrast == 0) for one in by_bandwidth], 1)
+        spilled = np.stack([spill_in_slopes(fit, contrast, bandwidth) for bandwidth in range(len(fit.sigmas))], 1)
         unseen = unseen_leakage(fit, contrast)[:, None, None] + np.sqrt(spilled)
         z[contrast], sd[contrast] = _standardised(fit.genes.at(slice(None), contrast), tested, unseen)
     for index in index_types:
@@ -135,7 +134,7 @@ def _niche_tests(fit: Fit, sets: GeneSets, index_types: list[int], contrasts: li
 
 def _celltype_tests(fit: Fit, sets: GeneSets, index_types: list[int]) -> Iterator[Rows]:
     found, rows = fit.celltype, members(fit.genes.index)
-    z, sd = _standardised(found, np.isfinite(found.estimate), np.sqrt(spill_variance(fit, found, True)))
+    z, sd = _standardised(found, np.isfinite(found.estimate), np.sqrt(spill_in_responses(fit)))
     errors = unpack_errors(fit.celltype_errors) / sd[..., None]
     for index, number in product(index_types, range(z.shape[1])):
         at = rows[index], slice(number, number + 1)

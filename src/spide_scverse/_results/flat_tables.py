@@ -12,7 +12,7 @@ from spide_scverse._results.columns import ALPHA, by_pvalue, contrast_labels, in
 from spide_scverse._results.leak_doubt import leak_columns
 from spide_scverse._results.one_bandwidth import tested_index_types
 from spide_scverse._results.posterior import Posterior
-from spide_scverse._results.spill import spill_variance
+from spide_scverse._results.spill import spill_in_responses
 from spide_scverse._stats.fdr import benjamini_hochberg
 
 # Pseudobulks are means over many cells, so their own tails add nothing.
@@ -50,7 +50,7 @@ def _table(fit: Fit, responses: Estimates, rows: pd.DataFrame, shown: list[str],
         own = rows[np.isfinite(responses.estimate[rows.index, contrast - 1])]
         found = each_field(responses, itemgetter((own.index, contrast - 1)))
         found = each_field(found, np.float64)
-        spilled = spill_variance(fit, responses.at(slice(None), [contrast - 1]), True)[own.index, 0] if by_type else 0
+        spilled = spill_in_responses(fit)[own.index, contrast - 1] if by_type else 0
         columns = _tested(fit, found, own, fit.contrasts["scale"].iloc[contrast], spilled)
         named = {
             "gene": labelled(own["gene"].to_numpy(), fit.gene_names),

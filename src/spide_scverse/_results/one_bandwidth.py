@@ -9,7 +9,7 @@ from spide_scverse._model import Fit, Options, Status
 from spide_scverse._results.leak_doubt import UNSEEN_FOR_LIGANDS, unseen_leakage
 from spide_scverse._results.posterior import Posterior
 from spide_scverse._results.shared_state import shared_slopes
-from spide_scverse._results.spill import spill_variance
+from spide_scverse._results.spill import spill_in_slopes
 from spide_scverse._stats.combining import inflation
 
 # Heavier tails than these would only come from a handful of cells, whose patients the sandwich already doubts.
@@ -59,9 +59,7 @@ class BandwidthTest:
                 shared, variance = shared_slopes(fit, row, self.contrast, self.bandwidth, niche)
                 unseen *= UNSEEN_FOR_LIGANDS if fit.adjust else 1
             if fit.has_spots:
-                variance = spill_variance(
-                    fit, genes.at(slice(None), self.contrast, self.bandwidth), self.contrast == 0
-                )[row, niche]
+                variance = spill_in_slopes(fit, self.contrast, self.bandwidth)[row, niche]
             self._posteriors[kind] = Posterior.learn(fit, found, about, unseen[row] ** 2 + variance, shared)
         return self._posteriors[kind]
 

@@ -78,7 +78,7 @@ class Pilot:
         moderated = replace(fit, method="moderated")
         posterior = self._posterior(moderated, replace(found, df=found.df.clip(moderated.rules.min_df)))
         unseen = posterior.variances.sandwich_variance - found.variance
-        self.variance = np.maximum(_draw(posterior, rng) - unseen, GRID[0] * found.model_variance)
+        self.variance = np.maximum(posterior.variances.draw(rng) - unseen, GRID[0] * found.model_variance)
         index = fit.genes.index[self.row]
         self.layout = each_field(Layout.of(fit, study, test.contrast), itemgetter(index))
         between = fit.index.variances[index, test.bandwidth, 1 + self.niche] * self.layout.variance
@@ -117,12 +117,3 @@ class Pilot:
         planned = BandwidthTest(fit, test.options, test.contrast, test.bandwidth, test.panel_pvalue)
         planned.tested = test.tested
         return planned.posterior(self.kind)
-
-
-def _draw(posterior: Posterior, rng: np.random.Generator) -> Array:
-    variances = posterior.variances
-    steps = [
-        (weights.cumsum(1).numpy() < rng.random((len(weights), 1))).sum(1)
-        for *_, weights in variances._chunks(torch.float32)
-    ]
-    return variances.scale * GRID.take(np.concatenate(steps), mode="clip")

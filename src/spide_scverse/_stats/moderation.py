@@ -31,7 +31,7 @@ ROWS_PER_CHUNK = 4096
 FLOAT32_TAIL = 1e-4
 LOG2_LEAST = {torch.float32: -55, torch.float64: -500}
 # Newton's method leaves an interval's width within about the square of its last step.
-LAST_STEP = 0.015
+LAST_STEP = 0.01
 
 
 @dataclass(frozen=True)
@@ -109,6 +109,12 @@ class VariancePosterior:
             spread = part.tail_df * error[rows] ** 2
             half_width[rows] = np.sqrt(spread * np.expm1(np.minimum(width**2 / spread, 100)))
         return error, half_width
+
+    def draw(self, rng: np.random.Generator) -> Array:
+        """A true variance for each triplet."""
+        chances = (weights.cumsum(1).numpy() for *_, weights in self._chunks(torch.float32))
+        steps = np.concatenate([(below < rng.random((len(below), 1))).sum(1) for below in chances])
+        return self.scale * GRID.take(steps, mode="clip")
 
     def _pvalue(self, estimate: Array, dtype: torch.dtype) -> Array:
         out = np.empty(len(estimate))

@@ -66,9 +66,7 @@ def triplet(
     for unit, row in colour_by_arm(ax, adata, key, units, legend).iterrows():
         x, y = bins[unit].T
         ends = np.array([np.nanmin(x), np.nanmax(x)])
-        # A spot's own expression is that of all its types, and would not follow the index type's slope.
-        if info.proportions_key is None:
-            ax.scatter(x, y, s=area, color=row["colour"], alpha=opacity / 2, linewidths=0)
+        ax.scatter(x, y, s=area, color=row["colour"], alpha=opacity / 2, linewidths=0)
         ax.plot(ends, row["slope"] * ends, c=row["colour"], ls=row["line"], lw=width, alpha=opacity, gid=row["sample"])
     ax.axhline(0, color="0.85", linewidth=style.line(ax, 0.5), zorder=0)
     measure = "intensity" if store.read_fit_info(adata, key).settings.measure == "intensity" else "expression"

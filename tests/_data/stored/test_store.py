@@ -113,6 +113,15 @@ def test_the_present_format_is_tested_again_with_the_same_results():
         pd.testing.assert_frame_equal(spide.get.results(adata, test=test), expected, rtol=1e-9)
 
 
+def test_the_second_format_carries_on():
+    adata = ad.read_h5ad(STORED / "format_2.h5ad")
+    before = {test: spide.get.results(adata, test=test) for test in ("condition", "gene_sets")}
+    spide.tl.test(adata)
+    spide.tl.gene_sets(adata, net={"a/b": adata.var_names[:4]}, min_genes=2, progress=False)
+    for test, table in before.items():
+        np.testing.assert_allclose(spide.get.results(adata, test=test)["stat"], table["stat"], atol=0.02)
+
+
 def test_steps_that_need_the_first_formats_model_ask_for_a_refit():
     adata = ad.read_h5ad(STORED / "format_1.h5ad")
     best = spide.get.results(adata).iloc[0]

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from spide_scverse._arrays import chunks, join
 from spide_scverse._cells.block import Block
+from spide_scverse._cells.cell_model import CellDesign
 from spide_scverse._cells.evidence import Tiles
 from spide_scverse._cells.mixture import Mixture
 from spide_scverse._fit.context import Context, Genes, Shared
@@ -20,19 +22,16 @@ PART_ELEMENTS, MIN_PART_GENES = {"cpu": 2**21, "cuda": 2**40}, 16
 
 def spot_evidence(context: Context, genes: Genes, shared: Shared) -> Iterator[PatientEvidence]:
     """At each bandwidth in turn. They share one fit, without the niches."""
-    cells, weights = context.cells, context.weights
-    assert weights is not None
+    cells = context.cells
     designs = [context.cell_design(bandwidth, cells.stratum) for bandwidth in range(len(cells.niches))]
     tiles = [Tiles.of(cells.tiles(bandwidth), cells.stratum, design) for bandwidth, design in enumerate(designs)]
-    exposure = weights * cells.depth[:, None]
-    profiles = context.tensor(genes.by_type / exposure.sum(0).clip(1e-9)[:, None]).float()
-    laid_out, part = designs[0].slabs.lay_out(exposure).float(), context.tensor(parts_of(genes.by_type))
+    exposure, profiles, part = mixture_inputs(context, designs[0], genes)
     found, dispersions = [], []
     per_gene = cells.elements_per_gene(context.n_tests) + context.n_parts * len(cells.rows)
     size = min(max(PART_ELEMENTS[context.device.type] // per_gene, MIN_PART_GENES), context.block_size)
     for some in chunks(len(genes.positions), size):
         block = Block.of(designs[0], genes.counts[:, some])
-        mixture = Mixture.of(block, laid_out, profiles[:, some], part[:, some])
+        mixture = Mixture.of(block, exposure, profiles[:, some], part[:, some])
         at_each = zip(designs, tiles, strict=True)
         found.append([mixture.evidence(replace(block, design=d), t, cells.n_niches) for d, t in at_each])
         dispersions.append(mixture.dispersion)
@@ -42,3 +41,11 @@ def spot_evidence(context: Context, genes: Genes, shared: Shared) -> Iterator[Pa
         evidence, levels = zip(*(of_block.pop(0) for of_block in found), strict=True)
         between = Tiled(context, shared).between_patients(bandwidth, join(evidence, torch.cat), fit)
         yield replace(between, levels=torch.cat(levels))
+
+
+def mixture_inputs(context: Context, design: CellDesign, genes: Genes) -> tuple[Tensor, Tensor, Tensor]:
+    """What `Mixture.of` takes beside the counts."""
+    assert context.weights is not None
+    exposure = context.weights * context.cells.depth[:, None]
+    profiles = context.tensor(genes.by_type / exposure.sum(0).clip(1e-9)[:, None]).float()
+    return design.slabs.lay_out(exposure).float(), profiles, context.tensor(parts_of(genes.by_type))
