@@ -154,6 +154,54 @@ def test_chosen_types_and_a_gradient_change_no_estimate(spots):
     np.testing.assert_allclose(found, by_triplet(spide.get.results(spots))["estimate"][found.index], atol=1e-4)
 
 
+def untidy(adata):
+    """A patient with no condition, one with few spots, one who lacks a type, an empty spot and an empty gene."""
+    adata = adata[(adata.obs["patient"] != "P01") | (adata.obs.groupby("patient").cumcount() < 5)].copy()
+    adata.obs.loc[adata.obs["patient"] == "P09", "condition"] = np.nan
+    adata.obsm["proportions"].loc[adata.obs["patient"] == "P02", "type_3"] = 0
+    counts = adata.X.toarray()
+    counts[7], counts[:, adata.var_names.difference(adata.uns["truth"]["gene"])[0] == adata.var_names] = 0, 0
+    adata.X = counts
+    return analyse(adata, SPOTS)
+
+
+def with_columns(adata, **arguments):
+    number, (x, y) = adata.obs["patient"].cat.codes, adata.obsm["spatial"].T
+    half = pd.Series(x, adata.obs_names).groupby(number).rank(pct=True) > 0.5
+    adata.obs = adata.obs.assign(
+        days=10.0 + number, died=number % 4 > 0, half=half, stain=np.sin(y), total=adata.X.sum(1)
+    )
+    return analyse(adata, SPOTS, **arguments)
+
+
+def few_genes(adata):
+    adata = with_columns(adata)[:, adata.uns["truth"]["gene"].astype(str).unique()].copy()
+    return analyse(adata, SPOTS, size_key="total")
+
+
+@pytest.mark.parametrize(
+    "analysis",
+    [
+        untidy,
+        few_genes,
+        lambda adata: with_columns(adata, within="half", covariates="stain"),
+        lambda adata: with_columns(adata, condition="days", event="died"),
+        lambda adata: analyse(adata, SPOTS, genes=adata.uns["truth"]["gene"]),
+    ],
+)
+def test_other_studies(analysis):
+    adata = analysis(simulate_spots(n_samples=12, n_types=4, n_condition=0))
+    rows = planted(adata, "pooled")
+    assert (rows["pvalue"] < 0.01).mean() >= 0.75 and (rows["estimate"] * rows["truth"] > 0).all()
+    assert len(spide.get.results(adata, fdr=0.05)) <= 1
+    gene, index, niche, _ = rows["pvalue"].idxmin()
+    assert (
+        spide.get.slopes(adata, gene=gene, index=index, niche=niche)["slope"].median()
+        * rows["truth"][rows["pvalue"].idxmin()]
+        > 0
+    )
+
+
 def with_weights(change):
     return lambda adata: adata.obsm.update(proportions=change(adata.obsm["proportions"])) or niches(adata, **SPOTS)
 
