@@ -18,6 +18,8 @@ from spide_scverse._cells.cell_model import CellDesign, Coefficients
 
 # Far beyond any count, while a squared mean still fits float32.
 LOG2_MEAN_LIMIT = 40
+# So many cells' terms at a time stay in a CPU's cache, unless that would leave too few genes to be worth a pass.
+PART_ELEMENTS, MIN_PART_GENES = {"cpu": 2**20, "cuda": 2**40}, 64
 
 
 class Terms(NamedTuple):
@@ -78,6 +80,11 @@ class Block:
             return values.gather(-1, genes.expand(*values.shape[:-1], -1))
 
         return type(self)(self.design, of(self.counts), of(self.totals), of(self.leaked), of(self.measured), self.sizes)
+
+    def parts(self, most_genes: int) -> list[slice]:
+        """The genes whose terms for all the cells are made at once."""
+        width = max(PART_ELEMENTS[self.counts.device.type] // self.design.slabs.item.size, MIN_PART_GENES)
+        return chunks(self.n_genes, min(width, most_genes))
 
     def split(self, values: Tensor) -> tuple[Tensor, ...]:
         """Values (slabs, ...) by run."""

@@ -6,12 +6,12 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from spide_scverse._arrays import Array, chunks, group_codes, group_means, per_group
-from spide_scverse._cells.block import Block
-from spide_scverse._cells.cell_model import CellDesign
+from spide_scverse._arrays import Array, group_codes, group_means, per_group
+from spide_scverse._cells.block import LOG2_MEAN_LIMIT, Block
+from spide_scverse._cells.cell_model import CellDesign, Coefficients
 from spide_scverse._cells.evidence import Tiles
-from spide_scverse._cells.screen import MIN_PART_GENES, PART_ELEMENTS
 
 # In log depth, or in SD of a covariate. What is left within a pool adds under 0.001 to the dispersion.
 WIDTH = 0.1
@@ -24,6 +24,7 @@ class Pools:
     cells: Tiles
     design: CellDesign
     sizes: Tensor  # (slabs, length, 1)
+    slot: Tensor  # for each slot of the cells' slabs, that of its pool, or one beyond them all for the padding
 
     @classmethod
     def of(cls, columns: Array, stratum: Array, unit: Array, design: CellDesign) -> Self | None:
@@ -33,11 +34,28 @@ class Pools:
         own = CellDesign.of(
             group_means(pool, columns), per_group(pool, stratum), per_group(pool, unit), design.unit.device
         )
-        return cls(Tiles.of(pool, stratum, design), own, own.slabs.lay_out(np.bincount(pool)[:, None]).float())
+        slots = np.append(np.flatnonzero(own.slabs.item <= pool.max())[pool], own.slabs.item.size)
+        sizes, slot = own.slabs.lay_out(np.bincount(pool)[:, None]).float(), slots[design.slabs.item.ravel()]
+        return cls(Tiles.of(pool, stratum, design), own, sizes, torch.as_tensor(slot, device=sizes.device))
 
     def means(self, block: Block) -> Block:
-        width = max(PART_ELEMENTS[block.counts.device.type] // block.design.slabs.item.size, MIN_PART_GENES)
-        sums = [
-            self.cells.sums(block.counts[..., some].float().contiguous())[0] for some in chunks(block.n_genes, width)
-        ]
+        sums = [self.cells.sums(block.counts[..., some].float().contiguous())[0] for some in block.parts(block.n_genes)]
         return Block(self.design, torch.cat(sums, -1).div_(self.sizes.clamp_min(1)), block.totals, sizes=self.sizes)
+
+    def cell_terms(self, block: Block, at: Coefficients) -> Tensor:
+        """The cells' weights, their residuals, and any part of those that leaked in, each at its pool's mean."""
+        stratum = self.design.slabs.group
+        log_mean = at.intercepts[stratum, None] + self.design.columns[1:].permute(1, 2, 0).double() @ at.slopes
+        mean = log_mean.clamp_max_(LOG2_MEAN_LIMIT * np.log(2)).exp_()
+        # A stratum with no counts says nothing of slopes.
+        damping = (block.totals > 0)[stratum, None] / (1 + at.dispersion * mean)
+        weight, damping = (pad(values.flatten(0, 1).float(), (0, 0, 0, 1)) for values in (mean * damping, damping))
+        cells, damping = (
+            weight.new_empty((2 if block.leaked is None else 3, *block.counts.shape)),
+            damping.index_select(0, self.slot),
+        )
+        torch.index_select(weight, 0, self.slot, out=cells[0].flatten(0, 1))
+        cells[1].copy_(block.counts).mul_(damping.view_as(cells[0])).sub_(cells[0])
+        if block.leaked is not None:
+            cells[2].copy_(block.leaked).mul_(damping.view_as(cells[0]))
+        return cells

@@ -11,17 +11,16 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from spide_scverse._arrays import chunks, each_field, join
+from spide_scverse._arrays import each_field, join
 from spide_scverse._cells.block import Block, Terms
 from spide_scverse._cells.cell_model import CellDesign, Coefficients
 from spide_scverse._cells.evidence import INTERCEPT_RIDGE, NUISANCE_RIDGE, OwnShare, Tiles
+from spide_scverse._cells.pools import Pools
 
 # The ratios between neighbouring classes: of a cell's weight, and of what a tile's intercept adds to its variance.
 WEIGHT_STEP, TILE_STEP = 8.0, 3.0
 # It only sets how a model gene's weights follow depth.
 USUAL_DISPERSION = 0.3
-# So many cells' terms at a time stay in a CPU's cache, unless that would leave too few genes to be worth a pass.
-PART_ELEMENTS, MIN_PART_GENES = {"cpu": 2**20, "cuda": 2**40}, 64
 
 
 @dataclass(frozen=True)
@@ -100,14 +99,13 @@ class GeneSums:
 
 
 def gene_sums(
-    block: Block, at: Coefficients, designs: list[CellDesign], tiles: list[Tiles], most_genes: int
+    block: Block, pools: Pools | None, at: Coefficients, designs: list[CellDesign], tiles: list[Tiles], most_genes: int
 ) -> list[GeneSums]:
     """At each bandwidth, from the block and the fit without the niches."""
-    width = max(PART_ELEMENTS[block.counts.device.type] // block.design.slabs.item.size, MIN_PART_GENES)
     parts = []
-    for genes in chunks(block.n_genes, min(width, most_genes)):
+    for genes in block.parts(most_genes):
         some = block[genes]
-        cells = _cell_terms(some, each_field(at, itemgetter((..., genes))))
+        cells = (pools.cell_terms if pools else _cell_terms)(some, each_field(at, itemgetter((..., genes))))
         parts.append([GeneSums.of(replace(some, design=d), t, cells) for d, t in zip(designs, tiles, strict=True)])
     return [join(of_bandwidth, torch.cat, -1) for of_bandwidth in zip(*parts, strict=True)]
 

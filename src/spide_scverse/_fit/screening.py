@@ -27,8 +27,9 @@ from spide_scverse._model import MAX_LEAKED_SHARE, Estimates
 from spide_scverse._stats.by_class import Classes, variance_by_class
 from spide_scverse._stats.least_squares import UnitDesign
 
-# The share of genes that chance alone sends on to the exact algebra, for each contrast.
-PASSED_BY_CHANCE = 0.01
+# The share of genes that chance alone sends on to the exact algebra: for the pooled test, and for each contrast. Pooled
+# effects are so common in tissue that weaker ones are called.
+PASSED_BY_CHANCE = 0.015, 0.01
 # In a group, each ligand that goes on costs a pass over the cells. So it takes a slope of so many errors, and of so
 # much per SD: one step from zero comes within a few percent of a smaller one.
 LIGAND_ERRORS, LIGAND_SLOPE = 4, 0.15
@@ -55,33 +56,38 @@ class WithoutNiches:
     genes: Genes
 
     @cached_property
-    def fitted(self) -> tuple[Block, Coefficients, Tensor]:
+    def block(self) -> Block:
+        cells = self.context.cells
+        design = CellDesign.of(cells.nuisance, cells.stratum, cells.unit, self.context.device)
+        return Block.of(design, self.genes.counts, self.genes.leaked)
+
+    @cached_property
+    def pools(self) -> Pools | None:
+        cells = self.context.cells
+        return Pools.of(cells.nuisance, cells.stratum, cells.unit, self.block.design)
+
+    @cached_property
+    def fitted(self) -> tuple[Coefficients, Tensor]:
         """With whether each gene converged."""
-        context, counts, cells = self.context, self.genes.counts, self.context.cells
-        design = CellDesign.of(cells.nuisance, cells.stratum, cells.unit, context.device)
-        block, limits = Block.of(design, counts, self.genes.leaked), (context.settings.max_iter, TOLERANCE)
-        pools = Pools.of(cells.nuisance, cells.stratum, cells.unit, design)
-        fits = [
-            solve(
-                pools.means(block[some]) if pools else replace(block[some], leaked=None),
-                Histogram.of(counts[:, some]),
-                *limits,
+        fits = []
+        for some in chunks(self.block.n_genes, self.context.block_size):
+            block = self.pools.means(self.block[some]) if self.pools else replace(self.block[some], leaked=None)
+            fits.append(
+                solve(block, Histogram.of(self.genes.counts[:, some]), self.context.settings.max_iter, TOLERANCE)
             )
-            for some in chunks(block.n_genes, context.block_size)
-        ]
-        return block, join([fit.coefficients for fit in fits], torch.cat, -1), torch.cat([f.converged for f in fits])
+        return join([fit.coefficients for fit in fits], torch.cat, -1), torch.cat([fit.converged for fit in fits])
 
     def coefficients_of(self, genes: Array) -> Coefficients:
-        return each_field(self.fitted[1], itemgetter((..., self.context.tensor(genes))))
+        return each_field(self.fitted[0], itemgetter((..., self.context.tensor(genes))))
 
 
 def first_look(context: Context, start: WithoutNiches, shared: Shared) -> Iterator[FirstLook]:
     """At each bandwidth in turn."""
-    cells, genes, (block, fit, converged) = context.cells, start.genes, start.fitted
+    cells, genes, (fit, converged) = context.cells, start.genes, start.fitted
     designs = [context.cell_design(bandwidth, cells.stratum) for bandwidth in range(len(cells.niches))]
     tiles = [Tiles.of(cells.tiles(bandwidth), cells.stratum, design) for bandwidth, design in enumerate(designs)]
     own = OwnShare.of(genes.totals, genes.leaked_totals, context.device)
-    by_bandwidth = gene_sums(block, fit, designs, tiles, context.block_size)
+    by_bandwidth = gene_sums(start.block, start.pools, fit, designs, tiles, context.block_size)
     of_genes = GeneFit(converged, fit.dispersion, torch.ones_like(fit.dispersion))
     for bandwidth, design in enumerate(designs):
         sums = by_bandwidth.pop(0)
@@ -105,12 +111,13 @@ def promising(context: Context, genes: Genes, found: Estimates, is_unlike: Array
     """
     with np.errstate(all="ignore"):
         squared = found.estimate**2 / (found.model_variance + found.variance) * 2
-        # Half of that variance is the sandwich, whose noise gives it the tails of a t with four times the df.
-        squared = 4 * found.df * np.log1p(squared / (4 * found.df))
+        # Half of that is the sandwich, whose noise gives the tails of a t with four times the df.
+        squared[:, 1:] = 4 * found.df[:, 1:] * np.log1p(squared[:, 1:] / (4 * found.df[:, 1:]))
         if not context.settings.rules.is_moderated:
             squared = np.fmax(squared, found.df * np.log1p(found.estimate**2 / found.variance / found.df))
     if context.are_joint or context.cells.n_niches == 1:
-        stands_out = (squared > ndtri(PASSED_BY_CHANCE / 2 / squared.shape[-1]) ** 2).any(-1, keepdims=True)
+        chance = np.repeat(PASSED_BY_CHANCE, [1, squared.shape[1] - 1])[:, None]
+        stands_out = (squared > ndtri(chance / 2 / squared.shape[-1]) ** 2).any(-1, keepdims=True)
     else:
         stands_out = (squared > LIGAND_ERRORS**2) & (abs(found.estimate) > LIGAND_SLOPE)
     is_tested = genes.leaked_totals.sum(0) <= MAX_LEAKED_SHARE * genes.totals.sum(0)
