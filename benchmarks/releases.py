@@ -12,7 +12,7 @@ from multiprocessing import get_context
 import numpy as np
 
 # Short analyses are repeated until they have taken so long, up to so many times.
-SECONDS, REPEATS = 30, 5
+SECONDS, REPEATS = 50, 15
 
 
 def use(source):

@@ -23,10 +23,12 @@ def student_pvalue(estimate: Array, variance: Array, df: Array) -> Array:
 
 def student_errors(variance: Array, df: Array, alpha: Array | float) -> tuple[Array, Array]:
     """Standard errors, and the half-widths of intervals at level 1 - alpha."""
-    quantile, alpha = np.empty(len(df)), np.broadcast_to(alpha, df.shape)
-    for level in pd.unique(alpha):
-        rows = alpha == level
-        quantile[rows] = np.exp(np.interp(1 / df[rows], INVERSE_DF, _log_quantiles(level)))
+    level, levels = pd.factorize(np.broadcast_to(alpha, df.shape))
+    table = np.concatenate([np.empty(0), *map(_log_quantiles, levels)])
+    position = np.fmin(1 / df, INVERSE_DF[-2]) / (INVERSE_DF[1] - INVERSE_DF[0])
+    below = position.astype(int)
+    low, high = (table.take(level * len(INVERSE_DF) + below + step) for step in (0, 1))
+    quantile = np.where(np.isnan(df), np.nan, np.exp(low + (position - below) * (high - low)))
     return np.sqrt(variance), quantile * np.sqrt(variance)
 
 
