@@ -206,6 +206,14 @@ def with_weights(change):
     return lambda adata: adata.obsm.update(proportions=change(adata.obsm["proportions"])) or niches(adata, **SPOTS)
 
 
+def with_many_types(adata):
+    adata.obsm["proportions"] = pd.DataFrame(np.ones((adata.n_obs, 150)), adata.obs_names).add_prefix("type ")
+    adata.obs["piece"] = adata.obs["section"] = adata.obs["patient"].astype(str) + (
+        adata.obs.groupby("patient").cumcount() < 90
+    ).astype(str)
+    fit(niches(adata, **SPOTS), sample_key="piece")
+
+
 def in_other_pixels(adata):
     adata.obsm["spatial"][adata.obs["patient"] == "P00"] *= 1.5
     niches(adata, **SPOTS)
@@ -224,6 +232,7 @@ def in_other_pixels(adata):
         (with_weights(pd.DataFrame.to_numpy), "does not name its cell types"),
         (with_weights(lambda weights: np.log(weights + 0.01)), "not their logs"),
         (with_weights(lambda weights: weights.assign(barcode="A")), "'barcode'.*not numbers"),
+        (with_many_types, "With spots.*limit is 200,000"),
         (in_other_pixels, "pixels of different scans"),
     ],
 )

@@ -29,6 +29,10 @@ CONTRASTS = Limit(100, "contrasts", "Compare with one `reference=` in place of `
 EVIDENCE = Limit(
     2_000_000, "patients × niche types²", "Join types with `merge=` in `tl.niches`, or use coarser labels."
 )
+# Each of a gene's five parts has a slope on each niche.
+SPOT_EVIDENCE = Limit(
+    200_000, EVIDENCE.what, "Join niches with `merge=` in `tl.niches`, or add similar types' weights."
+)
 COEFFICIENTS = Limit(
     1_500, "patient-level design columns × niche types", "Use fewer covariates, or join types with `merge=`."
 )

@@ -70,6 +70,8 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int, is_ne
 
     n_columns = 1 + study.covariates.shape[1] + max((c.design.shape[1] for c in study.contrasts), default=0)
     limits.COEFFICIENTS.check(n_columns * n_types, "This design")
+    if typing.weights is not None:
+        limits.SPOT_EVIDENCE.check(len(study.units) * n_types**2, "With spots, this design")
     stored = niche_values(adata, key, info.sigmas[0])
     if is_new:
         check_gradients_unchanged(adata, info.niches, stored, piece)
