@@ -75,13 +75,13 @@ def _through_grid(sources: Array, mass: Array, targets: Array) -> Array:
     low, high = bounds(sources)
     corner, n_niches = np.floor(low), mass.shape[1]
     width, height = (high - corner).astype(int) + WINDOW
-    grid, (niche, cell) = np.zeros((n_niches, width * height), np.float32), np.nonzero(mass.T != 0)
+    grid, (niche, cell) = np.zeros((n_niches, width * height)), np.nonzero(mass.T != 0)
     for part in chunks(len(cell), CELLS_PER_CHUNK):
         nodes, weights = _stencil(sources[cell[part]] - corner, height)
         reached = grid[niche[part.start] : niche[part.stop - 1] + 1].ravel()
         nodes += (niche[part, None] - niche[part.start]) * grid.shape[1]
-        reached += _by_point(nodes, weights, len(reached)).T @ mass[cell[part], niche[part]].astype(np.float32)
-    sums, by_node = np.empty((len(targets), n_niches), np.float32), np.ascontiguousarray(grid.T)
+        reached += _by_point(nodes, weights, len(reached)).T @ mass[cell[part], niche[part]]
+    sums, by_node = np.empty((len(targets), n_niches)), np.ascontiguousarray(grid.T)
     for part in chunks(len(targets), CELLS_PER_CHUNK):
         sums[part] = _by_point(*_stencil(targets[part] - corner, height), width * height) @ by_node
     return sums * (2 * STEP**2 / np.pi)
@@ -95,7 +95,6 @@ def _by_point(nodes: Array, weights: Array, n_nodes: int) -> sparse.csr_array:
 def _stencil(position: Array, height: int) -> tuple[Array, Array]:
     """The grid nodes around each point and their half-variance Gaussian weights, both (points, WINDOW²)."""
     first, offset = position.astype(np.int32), np.arange(WINDOW, dtype=np.int32)
-    apart = (position - first).astype(np.float32)[..., None] + (WINDOW // 2 - 1 - offset).astype(np.float32)
-    along = np.exp(-np.square(apart * STEP))
+    along = np.exp(-((((position - first)[..., None] + (WINDOW // 2 - 1) - offset) * STEP) ** 2))
     nodes = (first[:, :1] * int(height) + first[:, 1:]) + (offset[:, None] * int(height) + offset).ravel()
     return nodes, np.einsum("ci,cj->cij", along[:, 0], along[:, 1]).reshape(len(position), -1)
