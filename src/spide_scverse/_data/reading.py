@@ -63,7 +63,7 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int, is_ne
     typing = typing.in_order(info.types)
     if typing.weights is not None and (settings.rules.estimator != "tiled" or settings.measure != "counts"):
         raise ValueError("Spots take counts, with method='moderated' or 'sandwich'. Leave `method` and `measure` out.")
-    design, piece = checked_design(adata, info, position, settings, is_new), piece_codes(position)
+    (design, variables), piece = checked_design(adata, info, position, settings, is_new), piece_codes(position)
     study = design.study
     if not settings.rules.compares_within_patients:
         replicates.check_one_unit_per_patient(study.units["sample"], settings.method)
@@ -107,13 +107,14 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int, is_ne
     exclusions = [Exclusion("cells", why, n_cells=int(lacks.sum())) for why, lacks in lacking.items() if lacks.any()]
     exclusions += [*design.exclusions, *features.exclusions, *sections_without(info.niches, stored, section)]
     notes = [Note("spatial blocks")] * are_spatial_blocks(adata, settings.sample_key) + design.notes
-    checksum = labels_fingerprint(read_variables(adata, settings)[0], position)
+    checksum = labels_fingerprint(variables, position)
     return Reading(cohort, design.settings, position, design.cell_covariates, exclusions, notes, checksum)
 
 
 def checked_design(
     adata: AnnData, info: NicheInfo, position: Array, settings: Settings, is_new: bool = True
-) -> StudyCells:
+) -> tuple[StudyCells, pd.DataFrame]:
+    """With the columns that it was read from."""
     (variables, names), piece = read_variables(adata, settings), piece_codes(position)
     for variable in names if is_new else ():
         if is_labels(variables[variable]):
@@ -128,7 +129,7 @@ def checked_design(
     limits.EVIDENCE.check(len(design.study.units) * len(of_kind(info.niches, "type")) ** 2, "This design")
     if is_new:
         replicates.check_something_to_test(design.study, design.settings)
-    return design
+    return design, variables
 
 
 def with_types_only(cohort: Cohort, asked: list[str] | None) -> Cohort:

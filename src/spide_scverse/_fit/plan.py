@@ -209,9 +209,8 @@ def _fitted_units(cohort: Cohort, settings: Settings, type_cells: Array) -> tupl
         else:
             for unit in np.flatnonzero(~fitted[k]):
                 sample, condition = cohort.study.units[["sample", "condition"]].iloc[unit]
-                reason = f"fewer than {settings.min_cells} cells of the type" + f" ({condition})" * bool(
-                    condition and is_repeated
-                )
+                arm = f" ({condition})" if condition and is_repeated else ""
+                reason = f"fewer than {settings.min_cells} cells of the type{arm}"
                 exclusions.append(Exclusion("patient", reason, sample, name, int(type_cells[k, unit])))
     return fitted, exclusions
 

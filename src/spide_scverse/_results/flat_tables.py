@@ -26,7 +26,7 @@ def celltype_table(fit: Fit, options: Options) -> pd.DataFrame:
     rows = rows.assign(shown_mean=fit.shown_mean, type_share=fit.type_share)[tested]
     rows["n_samples"] = fit.measured_patients(np.ones(len(fit.units), bool))[tested].astype(int)
     shown = ["n_samples", "detected", "shown_mean", *["type_share"] * bool(fit.has_spots), "index"]
-    table = _table(fit, fit.celltype, rows, shown, by_type=True).rename(columns={"shown_mean": "mean_count"})
+    table = _table(fit, fit.celltype, rows, shown, spill_in_responses(fit)).rename(columns={"shown_mean": "mean_count"})
     table.insert(1, "index_type", labelled(table.pop("index").to_numpy(), fit.index_names))
     return table
 
@@ -40,18 +40,19 @@ def overall_table(fit: Fit) -> pd.DataFrame:
     rows = (
         grouped[["reported", "background"]].any().join(grouped[["mean_count", "leaked_share"]].mean()).assign(index=0)
     )
-    return _table(fit, fit.overall, rows.assign(gene=rows.index, n_types=grouped.size()), ["n_types"])
+    return _table(
+        fit, fit.overall, rows.assign(gene=rows.index, n_types=grouped.size()), ["n_types"], 0 * fit.overall.estimate
+    )
 
 
-def _table(fit: Fit, responses: Estimates, rows: pd.DataFrame, shown: list[str], by_type: bool = False) -> pd.DataFrame:
-    """`rows` is indexed by position in `responses`."""
+def _table(fit: Fit, responses: Estimates, rows: pd.DataFrame, shown: list[str], spilled: Array) -> pd.DataFrame:
+    """`rows` is indexed by position in `responses`, whose shape the `spilled` variances have."""
     tables = []
     for contrast in range(1, len(fit.contrasts)):
         own = rows[np.isfinite(responses.estimate[rows.index, contrast - 1])]
         found = each_field(responses, itemgetter((own.index, contrast - 1)))
         found = each_field(found, np.float64)
-        spilled = spill_in_responses(fit)[own.index, contrast - 1] if by_type else 0
-        columns = _tested(fit, found, own, fit.contrasts["scale"].iloc[contrast], spilled)
+        columns = _tested(fit, found, own, fit.contrasts["scale"].iloc[contrast], spilled[own.index, contrast - 1])
         named = {
             "gene": labelled(own["gene"].to_numpy(), fit.gene_names),
             "contrast": contrast_labels(fit, contrast, len(own)),
@@ -60,7 +61,7 @@ def _table(fit: Fit, responses: Estimates, rows: pd.DataFrame, shown: list[str],
     return by_pvalue(tables)
 
 
-def _tested(fit: Fit, found: Estimates, rows: pd.DataFrame, scale: float, spilled: Array | float) -> dict[str, Any]:
+def _tested(fit: Fit, found: Estimates, rows: pd.DataFrame, scale: float, spilled: Array) -> dict[str, Any]:
     index = rows["index"].to_numpy(int)
     about = {name: rows[name].to_numpy() for name in ("gene", "mean_count", "background")}
     constant = {"niche_type": 0 * index, "tile_variance": 0.0 * index, "tail_df": np.full(len(index), TAIL_DF)}

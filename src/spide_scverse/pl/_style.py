@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 from matplotlib import pyplot, rcParams, rcParamsDefault
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
@@ -22,7 +21,6 @@ from spide_scverse._data.stored import store
 from spide_scverse._data.stored.current import described_niche
 from spide_scverse._docstrings import HEADING, documented
 from spide_scverse._model import NicheInfo
-from spide_scverse.pl._legend import add_legend
 from spide_scverse.pl._room import LINE_HEIGHT, keep_apart, keep_wrapped, room, wrap
 
 # Okabe and Ito's colour-blind safe palette, without its yellow.
@@ -45,6 +43,7 @@ DEFAULTS: dict[Any, Any] = {
 }
 SUSPECT = "leakage could explain"
 INCHES_PER_LETTER = 0.07
+TITLE_LETTERS = 80
 # Matplotlib's own font. Arial and Helvetica have no subscripts.
 SPARE_FONT = "DejaVu Sans"
 PARAMETERS = """marker_size
@@ -145,17 +144,9 @@ def width_of(labels: Sequence[str]) -> float:
     return INCHES_PER_LETTER * max((len(line) for label in labels for line in str(label).splitlines()), default=0)
 
 
-def set_title(ax: Axes, *lines: str, letters: int = 80) -> None:
+def set_title(ax: Axes, *lines: str) -> None:
     title = ax.set_title("\n".join(filter(None, lines)))
-    keep_wrapped(ax, title, 0.55 * letters * title.get_fontproperties().get_size())
-
-
-def legend_beside(ax: Axes, handles: Sequence[Artist], **arguments: Any) -> None:
-    add_legend(ax, handles, **arguments)
-
-
-def legend_below(ax: Axes, gap: float, **arguments: Any) -> None:
-    add_legend(ax, arguments.pop("handles", None) or ax.get_legend_handles_labels()[0], beside=False, **arguments)
+    keep_wrapped(ax, title, 0.55 * TITLE_LETTERS * title.get_fontproperties().get_size())
 
 
 def row_names(ax: Axes, labels: Sequence[str], share: float = 0.5) -> list[str]:

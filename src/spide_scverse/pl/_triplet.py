@@ -43,8 +43,8 @@ def triplet(
     Returns
     -------
     The Axes. An adjusted line has the patient's slope from `get.slopes`, its points are fifths of the patient's cells,
-    and both axes are centred on the patient's own means. Spots have lines only. Unadjusted, a thick line is the mean of
-    an arm's patients, in a band of one standard error.
+    and both axes are centred on the patient's own means. Unadjusted, a thick line is the mean of an arm's patients, in
+    a band of one standard error.
 
     Examples
     --------

@@ -79,7 +79,7 @@ def proximity(
     resources = checked_resources("cpu", n_jobs, progress)
     niches = [one for one in info.niches if one.kind == "type"]
     pairs = asked_pairs(info.types, niches, settings)
-    design = checked_design(adata, info, position, settings)
+    design, _ = checked_design(adata, info, position, settings)
     if design.cell_covariates:
         raise ValueError(
             f"The covariate {design.cell_covariates[0]!r} varies within sections, and proximity has one value per "
