@@ -13,11 +13,16 @@ Array = NDArray[Any]
 
 
 def group_codes(*keys: Array) -> Array:
-    """Number the distinct combinations of non-negative integer keys from 0, in lexical order."""
-    codes = np.zeros(len(keys[0]), np.int64)
+    """Number the distinct combinations of integer keys from 0, in lexical order."""
+    codes, n_codes = np.zeros(len(keys[0]), np.int64), 1
     for key in keys:
-        codes = pd.factorize(codes * (int(key.max(initial=0)) + 1) + key, sort=True)[0]
-    return codes
+        least = int(key.min(initial=0))
+        n_values = int(key.max(initial=0)) + 1 - least
+        codes, n_codes = codes * n_values + key - least, n_codes * n_values
+        if n_codes > len(codes):
+            codes, distinct = pd.factorize(codes, sort=True)
+            n_codes = len(distinct)
+    return (np.bincount(codes).astype(bool).cumsum() - 1).take(codes)
 
 
 def members(groups: Array, n_groups: int = 0) -> list[Array]:
@@ -25,6 +30,16 @@ def members(groups: Array, n_groups: int = 0) -> list[Array]:
     order = np.argsort(groups, kind="stable")
     sizes = np.bincount(groups + 1, minlength=n_groups + 1)
     return np.split(order, np.cumsum(sizes)[:-1])[1:]
+
+
+def stable_order(values: Array) -> Array:
+    """As a stable argsort, which is three times as slow where ties are few."""
+    order = values.argsort()
+    ordered = values[order]
+    is_tie = ordered[1:] == ordered[:-1]
+    tied = np.flatnonzero(np.append(is_tie, False) | np.append(False, is_tie))
+    order[tied] = order[tied][np.lexsort((order[tied], ordered[tied]))]
+    return order
 
 
 def membership(groups: Array) -> sparse.csc_array:
@@ -72,7 +87,7 @@ def take(values: Array, ascending: Array, axis: int) -> Array:
     """As numpy's, but a view where the positions are a run."""
     if len(ascending) and ascending[-1] - ascending[0] == len(ascending) - 1:
         return values[(slice(None),) * axis + (slice(ascending[0], ascending[-1] + 1),)]
-    return values.take(ascending, axis)
+    return values.take(ascending, axis, mode="wrap")
 
 
 def chunks(n: int, size: int) -> list[slice]:

@@ -112,13 +112,17 @@ class Block:
         by_slab = self.design.slabs.group, self.counts, padding, columns.permute(1, 2, 0), columns.transpose(0, 1)
         return list(map(Run, self._spans, *map(self.split, by_slab), strict=True))
 
-    def products(self, pairs: Tensor) -> Iterator[Tensor]:
-        """For each run, the products of some pairs of columns (pairs, slots). Those of several are made at once."""
-        (left, right), slots = pairs, [n * self.counts.shape[1] for n in self._slabs_per_run]
-        groups = [slots[runs] for runs in chunks(len(slots), self.n_genes // len(left))]
-        parts = self.design.columns.flatten(1).split_with_sizes([sum(sizes) for sizes in groups], 1)
-        for columns, sizes in zip(parts, groups, strict=True):
-            yield from columns.index_select(0, left).mul_(columns.index_select(0, right)).split_with_sizes(sizes, 1)
+    def products(self, first: int = 0) -> Iterator[Tensor]:
+        """For each run, the products of the pairs of columns from `first` on (pairs, slots), valid until the next."""
+        columns, slots = self.design.columns[first:].flatten(1), [n * self.counts.shape[1] for n in self._slabs_per_run]
+        row_sizes = list(range(len(columns), 0, -1))
+        groups = [slots[runs] for runs in chunks(len(slots), self.n_genes // sum(row_sizes))]
+        memory = columns.new_empty(sum(row_sizes) * max(map(sum, groups)))
+        for some, sizes in zip(columns.split_with_sizes([sum(sizes) for sizes in groups], 1), groups, strict=True):
+            products = memory[: sum(row_sizes) * sum(sizes)].view(-1, sum(sizes))
+            for i, row in enumerate(products.split_with_sizes(row_sizes)):
+                torch.mul(some[i], some[i:], out=row)
+            yield from products.split_with_sizes(sizes, 1)
 
     def linearise(self, at: Coefficients, into: Iterable[Terms]) -> Iterator[Run]:
         """Fill the terms of each run in turn."""

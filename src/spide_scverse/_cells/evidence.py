@@ -1,5 +1,6 @@
 """Reduce the cells of each unit to an information matrix and a score for the niches' slopes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -23,7 +24,7 @@ INTERCEPT_RIDGE = 1e-3
 # A patient's own slope on depth or a covariate is within about 1 of the shared one.
 NUISANCE_RIDGE = 1.0
 # The variance only sets weights, so it need not converge.
-TILE_VARIANCE_STEPS = 5
+TILE_VARIANCE_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -107,11 +108,15 @@ class Tiles:
         free = torch.div(weight, -stratum_weight.clamp_min(1e-20), out=exposure).add_(1).clamp_min_(0).mul_(weight)
         torch.square(residual, out=excess).sub_(free)
         exposure *= weight
-        variance, one = weight.new_zeros(weight.shape[-1]), weight.new_ones(())
+
+        def estimate(moments: Iterable[Tensor]) -> Tensor:
+            above, below = (values.sum((0, 1)) for values in moments)
+            return (above / below.clamp_min_(1e-6)).clamp_(0, 10)
+
+        variance, one = estimate((excess, exposure)), weight.new_ones(())
         for _ in range(TILE_VARIANCE_STEPS):
             torch.addcmul(one, weight, variance, out=damping).square_()
-            above, below = (torch.div(values, damping, out=damped).sum((0, 1)) for values in (excess, exposure))
-            variance = (above / below.clamp_min_(1e-6)).clamp_(0, 10)
+            variance = estimate(torch.div(values, damping, out=damped) for values in (excess, exposure))
         return variance
 
 
@@ -159,7 +164,7 @@ def working_values(block: Block, at: Coefficients) -> WorkingValues:
     terms = list(
         map(Terms, block.scratch(1, lambda one: one[0]), block.split(residuals[0]), block.split(weights), strict=True)
     )
-    for run, own, products in zip(block.linearise(at, terms), terms, block.products(design.upper), strict=True):
+    for run, own, products in zip(block.linearise(at, terms), terms, block.products(), strict=True):
         run.add(information, products.view(-1, *own.weight.shape[:2]).transpose(0, 1) @ own.weight)
         run.project(scores[0], own.residual)
         if block.leaked is not None:

@@ -12,7 +12,7 @@ from scipy.spatial import KDTree
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from spide_scverse._arrays import Array, chunks
+from spide_scverse._arrays import Array
 from spide_scverse._model import Cohort
 from spide_scverse._run.threads import largest_first, torch_threads
 
@@ -24,7 +24,8 @@ FAR_UM = 25
 GRID_UM = FAR_UM * 2**0.5
 # Small sections are worked on together, and so many counts at a time stay in a CPU's cache.
 PATCH_CELLS, PATCH_ELEMENTS = 4096, 2**19
-MIN_GENES_AT_ONCE = 32
+# Rows of whole cache lines are a quarter quicker to add up.
+GENE_STEP = 32
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ class Patch:
     source_start: Tensor  # (cells,)
     source_weight: Array  # (draws,)
     source_type: Array  # (draws,): the neighbour's, or -1 for a pair
-    node: Tensor  # (pairs,)
+    node: Tensor  # (pairs,), ascending
+    node_start: Tensor  # (nodes,)
     giver: Tensor  # (cells * 9,): the cells of each pair in turn
     giver_start: Tensor  # (pairs,)
     giver_weight: Tensor  # (cells * 9,): such that what a cell gives adds up to 1
@@ -47,7 +49,7 @@ class Patch:
         """From these cells' values. Only those that `receives` marks are given near neighbours."""
         near, near_weight = _near(xy, section, receives)
         node, weight = _splines(xy, section)
-        pair, pairs = pd.factorize((node * (cell_type.max() + 1) + cell_type[:, None]).ravel())
+        pair, pairs = pd.factorize((node * (cell_type.max() + 1) + cell_type[:, None]).ravel(), sort=True)
         received = (np.bincount(node.ravel(), weight.ravel())[node] * weight).sum(1, keepdims=True)
         starts = np.arange(0, weight.size + 1, weight.shape[1])
         spread = sparse.csc_array(((weight / received).ravel(), pair, starts)).tocsr()
@@ -63,7 +65,8 @@ class Patch:
             source_start=torch.from_numpy(used.searchsorted(np.arange(len(xy)) * weights.shape[1])).int(),
             source_weight=weights.take(used),
             source_type=np.append(cell_type, -1).astype(np.int16).take(source, mode="clip"),
-            node=torch.tensor(pairs // (cell_type.max() + 1)),
+            node=torch.tensor(pairs // (cell_type.max() + 1), dtype=torch.int32),
+            node_start=torch.tensor(pairs.searchsorted(np.arange(node.max() + 1) * (cell_type.max() + 1))).int(),
             giver=torch.tensor(spread.indices, dtype=torch.int32),
             giver_start=torch.tensor(spread.indptr[:-1], dtype=torch.int32),
             giver_weight=torch.tensor(spread.data, dtype=torch.float32),
@@ -78,11 +81,16 @@ class Patch:
         n_cells, giver_weight = len(counts), self.giver_weight * far_rate.index_select(0, self.giver)
         own_factor = factor.astype(np.float32).repeat(np.diff(self.source_start.numpy(), append=len(self.source)))
         weights = torch.from_numpy(self.source_weight * near_rate.take(self.source_type) * own_factor)
-        for genes in chunks(counts.shape[1], max(PATCH_ELEMENTS // n_cells, MIN_GENES_AT_ONCE)):
+        width, pairs = (
+            GENE_STEP * max(PATCH_ELEMENTS // n_cells // GENE_STEP, 1),
+            torch.arange(len(self.node), dtype=torch.int32),
+        )
+        for first in range(0, counts.shape[1], width):
+            genes = slice(first, min(first + width, counts.shape[1]))
             table = weights.new_empty((n_cells + len(self.node), genes.stop - genes.start))
             table[:n_cells] = torch.from_numpy(counts[:, genes])
             by_pair = embedding_bag(self.giver, table, self.giver_start, mode="sum", per_sample_weights=giver_weight)
-            by_node = by_pair.new_zeros((int(self.node.max()) + 1, table.shape[1])).index_add_(0, self.node, by_pair)
+            by_node = embedding_bag(pairs, by_pair, self.node_start, mode="sum")
             torch.index_select(by_node, 0, self.node, out=table[n_cells:]).sub_(by_pair)
             yield genes, embedding_bag(self.source, table, self.source_start, mode="sum", per_sample_weights=weights)
 
@@ -117,7 +125,7 @@ class Transfer:
         def fill(patch: Patch) -> None:
             cells = slice(self.position[patch.rows[0]], self.position[patch.rows[-1]] + 1)
             for genes, values in patch.received(counts[cells], rates, factor[cells]):
-                torch.from_numpy(leaked[cells, genes]).copy_(values)
+                torch.from_numpy(leaked[cells, genes]).copy_(values.clamp_max_(float(np.finfo(dtype).max)))
 
         with torch_threads(n_jobs) as workers:
             list(workers.map(fill, self.patches))

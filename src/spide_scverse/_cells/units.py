@@ -104,7 +104,7 @@ def linear_units(block: Block, values: Tensor) -> UnitFit:
     """The evidence of ordinary least squares on `values` (slabs, length, genes), which are zero in the padding."""
     design = block.design
     packed, score = design.slabs.zeros(design.upper.shape[1]), design.slabs.zeros(len(design.columns), block.n_genes)
-    for run, some, products in zip(block.runs, block.split(values), block.products(design.upper), strict=True):
+    for run, some, products in zip(block.runs, block.split(values), block.products(), strict=True):
         run.add(packed, products.view(-1, *some.shape[:2]).sum(-1).T)
         run.project(score, some)
     means = (score[:, 0] / packed[:, :1]).float()[design.slabs.group, None]

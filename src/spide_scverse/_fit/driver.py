@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spide_scverse._arrays import Array, each_field, join, middle
+from spide_scverse._arrays import Array, chunks, each_field, join, middle
 from spide_scverse._fit.cell_fit import patient_evidence
 from spide_scverse._fit.centres import centred
 from spide_scverse._fit.context import Context, Genes, Shared
@@ -25,7 +25,7 @@ from spide_scverse._fit.methods import estimator_for
 from spide_scverse._fit.methods.estimator import PatientEvidence
 from spide_scverse._fit.plan import IndexPlan, Plan, plan_new_fit
 from spide_scverse._fit.pseudobulk import Totals
-from spide_scverse._fit.screening import FirstLook, WithoutNiches, first_look, promising
+from spide_scverse._fit.screening import REFIT_TOLERANCE, FirstLook, WithoutNiches, first_look, promising
 from spide_scverse._fit.spot_plan import plan_spots
 from spide_scverse._fit.stream import Request, Stream
 from spide_scverse._model import Cohort, Estimates, Fit, Settings, Slopes
@@ -123,6 +123,7 @@ def _screened(context: Context, start: WithoutNiches, shared: Shared) -> Iterato
         if len(chosen := np.flatnonzero(wanted.any((1, 2)))):
             niches = np.flatnonzero(wanted.any((0, 1)))
             narrow, known = context.only(bandwidth, niches), Shared(np.append(0, look.variance.cpu()[niches])[None])
+            narrow = replace(narrow, settings=replace(narrow.settings, tol=narrow.settings.tol * REFIT_TOLERANCE))
             (evidence,) = patient_evidence(narrow, genes[chosen], known, start.coefficients_of(chosen))
             converged = look.fit.converged.index_put((context.tensor(chosen),), evidence.fit.converged)
             look = replace(look, fit=look.fit._replace(converged=converged))
@@ -150,6 +151,7 @@ def _reference_slopes(context: Context, weighted: Weighted, arm: Tensor) -> Arra
 
 def _pilot(number: int, index: IndexPlan, size: int) -> Request[BlockResult]:
     """The pilot's block is filled up with other genes, since a wider block costs less per gene."""
+    size = chunks(len(index.fitted), size)[0].stop
     filling = np.setdiff1d(index.reported, index.pilot)[: max(size - len(index.pilot), 0)]
     first = np.union1d(index.pilot, filling)
     return Request(number, first, partial(estimate_genes, shared=Shared(pilot=first.searchsorted(index.pilot))), True)

@@ -59,7 +59,7 @@ class CountSource:
 
     @property
     def _leaked_type(self) -> np.dtype[Any]:
-        return np.promote_types(self.counts.dtype, np.float16)
+        return np.dtype(np.float16 if self.counts.dtype.itemsize <= 2 else np.float32)
 
     def read(self, selections: Sequence[tuple[Array, Array]]) -> list[Piece]:
         genes, transfer = np.unique(np.concatenate([some for _, some in selections])), self.transfer

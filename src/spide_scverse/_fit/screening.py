@@ -35,6 +35,9 @@ PASSED_BY_CHANCE = 0.015, 0.01
 LIGAND_ERRORS, LIGAND_SLOPE = 4, 0.15
 # The evidence takes up what is left of the intercepts and of depth, so their fit need not go far.
 TOLERANCE = 300
+# Times `tol`, for the exact algebra. Newton's method leaves about the square of its last step, and the evidence takes
+# another.
+REFIT_TOLERANCE = 1000
 
 
 @dataclass(frozen=True)

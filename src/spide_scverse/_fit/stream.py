@@ -23,7 +23,7 @@ from spide_scverse._run.device import block_size, shrinking_blocks
 from spide_scverse._run.scheduler import BYTES_PER_READ, Task, progress_bar, run_tasks
 from spide_scverse._stats.packed_errors import MAX_CLUSTERS
 
-SCREENED_BLOCKS = 4
+SCREENED_BLOCKS = 6
 CHANGED = "The counts or genes have changed since the fit: {} may have been renamed. Restore them, or refit."
 # Zarr reads a store that is not there as zeros.
 UNSEEN = (

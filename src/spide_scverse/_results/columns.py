@@ -44,6 +44,8 @@ def by_pvalue(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
     table = filled[0]
     if len(filled) > 1:
         table = pd.concat(filled).astype(dict.fromkeys(table.select_dtypes("category"), "category"))
+    if table["pvalue"].is_monotonic_increasing:
+        return table.reset_index(drop=True)
     return table.sort_values("pvalue", kind="stable", ignore_index=True)
 
 

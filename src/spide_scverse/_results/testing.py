@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from spide_scverse._arrays import Array, members
+from spide_scverse._arrays import Array, members, stable_order
 from spide_scverse._model import Fit, Options
 from spide_scverse._results.one_bandwidth import BandwidthTest
 from spide_scverse._run.threads import torch_threads
@@ -39,7 +39,7 @@ class ContrastTest:
         """The rows and the niches of the tested triplets, in order."""
         pvalue = self.triplets.pvalue
         tested = np.flatnonzero(np.isfinite(pvalue))
-        return np.divmod(tested[pvalue.ravel()[tested].argsort(kind="stable")], pvalue.shape[1])
+        return np.divmod(tested[stable_order(pvalue.ravel()[tested])], pvalue.shape[1])
 
 
 def run_tests(

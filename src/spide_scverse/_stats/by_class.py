@@ -57,14 +57,15 @@ class Classes:
         """As `across_patients`, with the mean slopes of the `reference` units."""
         fit = least_squares(self.models, design)
         leverage, parts, means, unlike = Leverage.of(self.models.precision, fit), [], [], []
-        rows, estimable = fit.whitened().float(), fit.estimable[:, design.tested]
+        estimable = fit.estimable[:, design.tested]
         for number, (one, usual) in enumerate(zip(self.members, self._usual_weights(design), strict=True)):
             model = each_field(leverage, lambda values: values[number].float())  # noqa: B023
             weight, responses, parts_of = one.scale / usual, one.responses / usual, model.variance[..., None]
             # The share of a gene's own slope that this regression would return.
             returned = (model.variance.T @ weight[:, 0] / parts_of.sum(0)).nan_to_num(1).clamp_min(1e-6)
-            whitened, residual = _regress(one.information, weight, responses, rows[number].flatten(0, 1))
-            estimate, correction = fit.root[number, design.tested].float() @ whitened
+            rows = fit.design.in_float32(number)
+            coefficients, residual = _regress(one.information, weight, responses, rows, fit.root[number].float())
+            estimate, correction = coefficients[:, design.tested]
             errors = per_patient(model.influence.mT @ residual, design.patient).div_(returned)
 
             own, of_model = (per_patient(v[None], design.patient)[0] for v in (parts_of * weight, parts_of))
@@ -77,7 +78,7 @@ class Classes:
             found = (values.T for values in (estimate, model_variance, sandwich, df, correction, of_correction))
             parts.append(Contrasts.where(estimable[number], tuple(found), errors[0].permute(2, 1, 0)))
             in_arm = one.scale[reference] * one.information[reference].diagonal(0, 1, 2)[..., None]
-            means.append(((in_arm * (rows[number, reference] @ whitened[0])).sum(0) / in_arm.sum(0)).T)
+            means.append(((in_arm * rows.times(coefficients[:1])[0, reference]).sum(0) / in_arm.sum(0)).T)
             unlike.append((usual < 1.01 * MIN_USUAL_WEIGHT * one.scale.mean(0) + 1e-19).any(0)[0])
         order = torch.cat([one.genes for one in self.members]).argsort()
         found_in_order = each_field(join(parts, torch.cat), lambda values: values[order])
@@ -87,10 +88,11 @@ class Classes:
         """The score and the curvature for the variance between units, as in `scoring_step`."""
         fit = least_squares(self.models, design)
         expected, size, curvature = rough_moments(self.models, fit)
-        rows, score, squares = fit.whitened().flatten(1, 2).float(), torch.zeros_like(size[0]), []
+        score, squares = torch.zeros_like(size[0]), []
         for number, (one, usual) in enumerate(zip(self.members, self._usual_weights(design), strict=True)):
             own, weight = one.information.diagonal(0, 1, 2)[..., None], one.scale / usual
-            residual = _regress(one.information, weight, one.responses / usual, rows[number])[1][0] * usual
+            rows, root = fit.design.in_float32(number), fit.root[number].float()
+            residual = _regress(one.information, weight, one.responses / usual, rows, root)[1][0] * usual
             # A unit that weighs more than the others is fitted more closely.
             mean = one.scale * (own - (own - expected[number, ..., None].float()) * weight).clamp_min_(0)
             traces = own.sum(1, keepdim=True)
@@ -120,19 +122,21 @@ def variance_by_class(classes: list[GeneClass], design: UnitDesign, pilot: Tenso
     return variance
 
 
-def _regress(precision: Tensor, weight: Tensor, responses: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Conjugate gradients for the whitened coefficients (responses, coefficients, genes), and the residuals."""
-    gradient = direction = rows.T @ responses.flatten(1, 2)
+def _regress(
+    precision: Tensor, weight: Tensor, responses: Tensor, rows: UnitDesign, root: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Conjugate gradients for the coefficients (responses, coefficients, genes), and the residuals."""
+    gradient = direction = root.T @ rows.total(responses)
     whitened, size = torch.zeros_like(gradient), gradient.square().sum(1, keepdim=True)
     for _ in range(GRADIENT_STEPS):
-        change = (precision @ (rows @ direction).view(responses.shape)).mul_(weight)
-        curved = rows.T @ change.flatten(1, 2)
+        change = (precision @ rows.times(root @ direction)).mul_(weight)
+        curved = root.T @ rows.total(change)
         length = size / (direction * curved).sum(1, keepdim=True).clamp_min(1e-30)
         whitened, gradient, before = whitened + length * direction, gradient - length * curved, size
         responses.addcmul_(change, length[:, None], value=-1)
         size = gradient.square().sum(1, keepdim=True)
         direction = gradient + size / before.clamp_min(1e-30) * direction
-    return whitened, responses
+    return root @ whitened, responses
 
 
 def _effective_number(parts: Tensor) -> Tensor:

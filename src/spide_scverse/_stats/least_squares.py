@@ -51,6 +51,10 @@ class UnitDesign:
     def with_matrix(self, matrix: Tensor) -> Self:
         return replace(self, dense=matrix, per_niche=self.per_niche[:, :0])
 
+    def in_float32(self, gene: int) -> Self:
+        dense = self.dense[gene] if self.dense.ndim == 4 else self.dense
+        return replace(self, dense=dense.float(), per_niche=self.per_niche.float())
+
     def times(self, values: Tensor) -> Tensor:
         """Each unit's rows times `values` (genes, coefficients, n): (genes, units, niches, n)."""
         (n_genes, _, n), (n_units, n_niches, n_dense) = values.shape, self.dense.shape[-3:]
@@ -64,6 +68,8 @@ class UnitDesign:
         """The sum of the transposed rows times `values` (genes, units, niches, n): (genes, coefficients, n)."""
         n_genes, n = len(values), values.shape[-1]
         by_column = torch.bmm(self.per_niche.T.expand(n_genes, -1, -1), values.flatten(2))
+        if self.dense.shape[-1] == 0:
+            return by_column.view(n_genes, -1, n)
         dense = torch.bmm(self.dense.flatten(-3, -2).mT.expand(n_genes, -1, -1), values.flatten(1, 2))
         return torch.cat([dense, by_column.view(n_genes, -1, n)], 1)
 

@@ -14,7 +14,7 @@ import torch
 from scipy import special, stats
 from torch import Tensor
 
-from spide_scverse._arrays import Array, chunks, group_codes, group_means
+from spide_scverse._arrays import Array, chunks, group_codes
 from spide_scverse._stats.combining import MIN_PVALUE, student_errors, student_pvalue
 
 # True variances over predicted ones, in steps of a fifth. FAR_TAIL keeps two triplets' worth on the large ones.
@@ -129,7 +129,7 @@ class VariancePosterior:
         for rows in chunks(len(self.df), ROWS_PER_CHUNK):
             part = self[rows]
             weights = _likelihood(part.sandwich_variance / part.scale, part.df, dtype)
-            weights *= torch.from_numpy(_share_in_strata(part.stratum, len(priors))).to(dtype) @ priors
+            weights *= torch.from_numpy(_share_in_strata(part.stratum, len(priors))).to(dtype).T @ priors
             yield rows, part, weights.div_(weights.sum(1, keepdim=True)).clamp_min_(least)
 
     def _variance(self, weights: Tensor) -> Array:
@@ -167,30 +167,32 @@ def _predicted_variance(triplets: Triplets) -> Array:
     ratio = triplets.sandwich_variance / triplets.model_variance
     excess = (np.log(ratio + 1e-3) - special.digamma(half_df) + np.log(half_df)).clip(-3, 2.5)
     average = excess[learned].mean()
-    own = np.stack([excess - average, np.ones(len(excess))])
+    gene_in_type = triplets.gene * (triplets.index_type.max() + 1) + triplets.index_type
+    pair = triplets.index_type * (triplets.niche_type.max() + 1) + triplets.niche_type
 
-    def totals(group: Array, values: Array = own) -> Array:
-        return np.stack([np.bincount(group, row)[group] for row in values])
+    def totals(group: Array, values: Array | None = None) -> Array:
+        return np.bincount(group, values).take(group)
 
-    gene_in_type = totals(triplets.gene * (triplets.index_type.max() + 1) + triplets.index_type)
-    pair = totals(triplets.index_type * (triplets.niche_type.max() + 1) + triplets.niche_type, own * learned)
-    others = totals(triplets.gene) - gene_in_type, pair - own * learned
+    in_other_types = (totals(triplets.gene, own) - totals(gene_in_type, own) for own in (excess - average, None))
+    others = in_other_types, (totals(pair, own) - own for own in ((excess - average) * learned, 1.0 * learned))
     size = np.log(triplets.model_variance)
     size -= size[learned].mean()
     of_others = (total / (n + 1) for total, n in others)
     of_gene = np.log(triplets.mean_count), np.sqrt(triplets.tile_variance)
-    features = np.column_stack([np.ones(len(excess)), *of_others, size, size**2, *of_gene])
-    known = features[learned]
-    gram, moments, used = known.T @ known, known.T @ excess[learned], np.ones(known.shape[1], bool)
+    features = np.stack([np.ones(len(excess)), *of_others, size, size**2, *of_gene])
+    known = features if learned.all() else features[:, learned]
+    gram, moments, used = known @ known.T, known @ excess[learned], np.ones(len(known), bool)
     # A mean that leaves the triplet out falls as the triplet rises, so a negative coefficient would read its own noise.
     for _ in range(len(others) + 1):
         coefficients = np.linalg.lstsq(gram * np.outer(used, used), moments * used, rcond=1e-12)[0]
         used[1 : 1 + len(others)] &= coefficients[1 : 1 + len(others)] > 0
-    return triplets.model_variance * np.exp(features.clip(known.min(0), known.max(0)) @ coefficients)
+    features.clip(known.min(1, keepdims=True), known.max(1, keepdims=True), out=features)
+    return triplets.model_variance * np.exp(coefficients @ features)
 
 
 def _share_in_strata(stratum: Array, n_strata: int) -> Array:
-    return (1 - np.abs(stratum[:, None] - np.arange(n_strata))).clip(0)
+    """(strata, triplets)"""
+    return (1 - np.abs(stratum - np.arange(n_strata)[:, None])).clip(0)
 
 
 def _likelihood(ratio: Array, df: Array, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -203,10 +205,10 @@ def _likelihood(ratio: Array, df: Array, dtype: torch.dtype = torch.float64) -> 
 
 def _priors(ratio: Array, df: Array, share: Array) -> Array:
     """Each stratum's nonparametric maximum likelihood prior by EM, on narrow bins so that its cost does not grow."""
-    logs = np.log(np.column_stack([ratio.clip(1e-4, 1e4), df]))
-    bins = group_codes(*((logs + 10) / (0.05, 0.15)).astype(int).T)
-    likelihood = _likelihood(*np.exp(group_means(bins, logs)).T).numpy()
-    counts = np.stack([np.bincount(bins, column) for column in share.T])
+    logs = np.log(ratio.clip(1e-4, 1e4)), np.log(df)
+    bins = group_codes(*(((values + 10) / width).astype(int) for values, width in zip(logs, (0.05, 0.15), strict=True)))
+    likelihood = _likelihood(*(np.exp(np.bincount(bins, values) / np.bincount(bins)) for values in logs)).numpy()
+    counts = np.stack([np.bincount(bins, row) for row in share])
     priors = np.full((len(counts), len(GRID)), 1 / len(GRID))
     for _ in range(EM_STEPS):
         priors = priors * (counts / (priors @ likelihood.T) @ likelihood) + FAR_TAIL
