@@ -42,20 +42,16 @@ class Pools:
         sums = [self.cells.sums(block.counts[..., some].float().contiguous())[0] for some in block.parts(block.n_genes)]
         return Block(self.design, torch.cat(sums, -1).div_(self.sizes.clamp_min(1)), block.totals, sizes=self.sizes)
 
-    def cell_terms(self, block: Block, at: Coefficients) -> Tensor:
-        """The cells' weights, their residuals, and any part of those that leaked in, each at its pool's mean."""
-        stratum = self.design.slabs.group
-        log_mean = at.intercepts[stratum, None] + self.design.columns[1:].permute(1, 2, 0).double() @ at.slopes
-        mean = log_mean.clamp_max_(LOG2_MEAN_LIMIT * np.log(2)).exp_()
+    def cell_terms(self, block: Block, at: Coefficients, cells: Tensor) -> None:
+        """Fill in the cells' weights, their residuals, and any part of those that leaked in, at their pools' means."""
+        stratum, columns = self.design.slabs.group, self.design.columns[1:].permute(1, 2, 0)
+        log_mean = at.intercepts[stratum, None] + columns.double() @ at.slopes
+        mean = log_mean.div_(np.log(2)).clamp_max_(LOG2_MEAN_LIMIT).exp2_()
         # A stratum with no counts says nothing of slopes.
         damping = (block.totals > 0)[stratum, None] / (1 + at.dispersion * mean)
         weight, damping = (pad(values.flatten(0, 1).float(), (0, 0, 0, 1)) for values in (mean * damping, damping))
-        cells, damping = (
-            weight.new_empty((2 if block.leaked is None else 3, *block.counts.shape)),
-            damping.index_select(0, self.slot),
-        )
+        torch.index_select(damping, 0, self.slot, out=cells[0].flatten(0, 1))
+        for term, counts in zip(cells[1:], (block.counts, block.leaked), strict=False):
+            term.copy_(counts).mul_(cells[0])  # type: ignore[arg-type]
         torch.index_select(weight, 0, self.slot, out=cells[0].flatten(0, 1))
-        cells[1].copy_(block.counts).mul_(damping.view_as(cells[0])).sub_(cells[0])
-        if block.leaked is not None:
-            cells[2].copy_(block.leaked).mul_(damping.view_as(cells[0]))
-        return cells
+        cells[1] -= cells[0]

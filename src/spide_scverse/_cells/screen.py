@@ -102,10 +102,12 @@ def gene_sums(
     block: Block, pools: Pools | None, at: Coefficients, designs: list[CellDesign], tiles: list[Tiles], most_genes: int
 ) -> list[GeneSums]:
     """At each bandwidth, from the block and the fit without the niches."""
-    parts = []
-    for genes in block.parts(most_genes):
+    parts, spans, n_terms = [], block.parts(most_genes), 2 if block.leaked is None else 3
+    memory = block.design.columns.new_empty(n_terms * block[spans[-1]].counts.numel())
+    for genes in spans:
         some = block[genes]
-        cells = (pools.cell_terms if pools else _cell_terms)(some, each_field(at, itemgetter((..., genes))))
+        cells = memory[: n_terms * some.counts.numel()].view(n_terms, *some.counts.shape)
+        (pools.cell_terms if pools else _cell_terms)(some, each_field(at, itemgetter((..., genes))), cells)
         parts.append([GeneSums.of(replace(some, design=d), t, cells) for d, t in zip(designs, tiles, strict=True)])
     return [join(of_bandwidth, torch.cat, -1) for of_bandwidth in zip(*parts, strict=True)]
 
@@ -136,9 +138,8 @@ def class_evidence(design: CellDesign, tiles: Tiles, sums: GeneSums, n_niches: i
     return classes
 
 
-def _cell_terms(block: Block, at: Coefficients) -> Tensor:
-    """The cells' weights, their residuals, and any part of those that leaked in, each (slabs, length, genes)."""
-    cells = block.design.columns.new_empty((2 if block.leaked is None else 3, *block.counts.shape))
+def _cell_terms(block: Block, at: Coefficients, cells: Tensor) -> None:
+    """Fill in each cell's weight, its residual, and any part of that which leaked in."""
     terms = list(
         map(Terms, block.scratch(1, lambda one: one[0]), block.split(cells[1]), block.split(cells[0]), strict=True)
     )
@@ -147,7 +148,6 @@ def _cell_terms(block: Block, at: Coefficients) -> Tensor:
     for run, own in zip(block.linearise(at, terms), terms, strict=True):
         if block.leaked is not None:
             cells[2, run.slabs].copy_(block.leaked[run.slabs]).div_(own.inflation).mul_(has_counts[run.stratum])
-    return cells
 
 
 def _nearest_power(values: Tensor, base: float) -> Tensor:

@@ -23,7 +23,8 @@ from spide_scverse._run.device import block_size, shrinking_blocks
 from spide_scverse._run.scheduler import BYTES_PER_READ, Task, progress_bar, run_tasks
 from spide_scverse._stats.packed_errors import MAX_CLUSTERS
 
-SCREENED_BLOCKS = 6
+# A task holds two copies of its counts, and more genes than this gain less than that memory costs.
+SCREENED_BLOCKS, SCREENED_GENES = 6, 1024
 CHANGED = "The counts or genes have changed since the fit: {} may have been renamed. Restore them, or refit."
 # Zarr reads a store that is not there as zeros.
 UNSEEN = (
@@ -64,7 +65,8 @@ class Stream:
     def genes_per_task(self, index: int) -> int:
         """Several blocks share the exact algebra for their few promising genes, as far as one read holds them."""
         context, in_a_read = self.contexts[index], max(BYTES_PER_READ // self.source.bytes_per_gene, PILOT_GENES)
-        return min(context.block_size * (SCREENED_BLOCKS if context.is_screened else 1), in_a_read)
+        together = min(context.block_size * SCREENED_BLOCKS, SCREENED_GENES) * context.is_screened
+        return min(max(context.block_size, together), in_a_read)
 
     @cached_property
     def contexts(self) -> list[Context]:
