@@ -43,7 +43,7 @@ def fitted(gene, random, **settings):
     study = Study(by_patient, np.arange(10), np.empty((10, 0)), (contrast,))
     settings = Settings("patient", [30], method="mixed", random=random, tol=1e-6, **settings)
     context, design = (
-        Context(cells, study, settings, CPU, 8, False, [], 1, 0),
+        Context(cells, study, settings, CPU, 8, False, None, [], 1, 0),
         CellDesign.of(cells.columns(0), unit, unit, CPU),
     )
     counts = CELLS[[gene]].to_numpy()

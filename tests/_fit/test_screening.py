@@ -7,6 +7,8 @@ import torch
 from helpers import analyse, assert_same_results, by_triplet, simulate
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.stats import norm
+from statsmodels.stats.multitest import multipletests
 
 import spide_scverse as spide
 from spide_scverse._arrays import centred_within
@@ -16,7 +18,7 @@ from spide_scverse._cells.dispersion import Histogram
 from spide_scverse._cells.pools import Pools
 from spide_scverse._cells.screen import GeneClass
 from spide_scverse._cells.solver import solve
-from spide_scverse._fit import context, driver, screening
+from spide_scverse._fit import context, driver, promise
 from spide_scverse._stats.across import across_patients
 from spide_scverse._stats.by_class import Classes
 from spide_scverse._stats.least_squares import weigh
@@ -108,11 +110,26 @@ def test_gene_sets_from_a_first_look_are_near_the_exact_ones(monkeypatch):
     assert 0 < (found[0] - found[1]).std() < 0.3
 
 
-def test_few_genes_go_on_to_the_exact_algebra(screened, monkeypatch):
-    wanted = []
-    monkeypatch.setattr(driver, "promising", lambda *given: wanted.append(screening.promising(*given)) or wanted[-1])
-    analyse(simulate(**TISSUE))
-    assert 0.01 < np.concatenate(wanted).mean() < 0.1
+def test_few_genes_go_on_to_the_exact_algebra_and_fewer_where_nothing_responds(screened, monkeypatch):
+    def share_and_bar(**effects):
+        found = []
+        monkeypatch.setattr(driver, "promising", lambda *given: found.append(promise.promising(*given)) or found[-1])
+        analyse(simulate(**TISSUE | {"n_genes": 250, "n_types": 4} | effects))
+        wanted, bars = zip(*found, strict=True)
+        return np.concatenate(wanted).mean(), np.median(bars, 0)[0]
+
+    (few, strict), (more, lenient) = share_and_bar(n_pooled=0, n_condition=0), share_and_bar(n_pooled=60)
+    assert few < 0.015 and 0.04 < more < 0.15 and lenient > 5 * strict
+
+
+@given(st.integers(0, 1000), st.integers(0, 40))
+def test_the_bar_is_benjamini_and_hochbergs_with_one_call_more(seed, n_effects):
+    z = np.random.default_rng(seed).normal(size=(50, 2, 4))
+    z[:n_effects, 0, 0] += 4
+    z[-1] = np.nan
+    pvalues = np.nan_to_num(2 * norm.sf(abs(z)), nan=1)
+    called = [multipletests(pvalues[:, own].ravel(), promise.PILOT_FDR, "fdr_bh")[0].sum() for own in range(2)]
+    np.testing.assert_allclose(promise._bars(z**2), promise.PILOT_FDR * (np.array(called) + 1) / 200)
 
 
 def test_a_gene_whose_exact_fit_does_not_converge_is_listed(screened):

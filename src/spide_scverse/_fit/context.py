@@ -29,6 +29,7 @@ class Context:
     device: torch.device
     block_size: int
     is_normalised: bool
+    index_type: str | None  # None for spots
     niches: list[Niche]
     n_genes: int  # on the panel
     error_bytes: int  # kept of the patients' parts in each estimate's error
@@ -115,3 +116,4 @@ class Shared:
 
     variances: Array | None = None  # (bandwidths, 1 + niches): between units, of the intercept and of each slope
     pilot: Array | None = None  # until there are variances: the positions of the genes that are to set them
+    bars: Array | None = None  # (bandwidths, contrasts): the p-value in a first look that sends a gene on

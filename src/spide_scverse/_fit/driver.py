@@ -24,8 +24,9 @@ from spide_scverse._fit.leakage import with_leakage
 from spide_scverse._fit.methods import estimator_for
 from spide_scverse._fit.methods.estimator import PatientEvidence
 from spide_scverse._fit.plan import IndexPlan, Plan, plan_new_fit
+from spide_scverse._fit.promise import promising
 from spide_scverse._fit.pseudobulk import Totals
-from spide_scverse._fit.screening import REFIT_TOLERANCE, FirstLook, WithoutNiches, first_look, promising
+from spide_scverse._fit.screening import REFIT_TOLERANCE, FirstLook, WithoutNiches, first_look
 from spide_scverse._fit.spot_plan import plan_spots
 from spide_scverse._fit.stream import Request, Stream
 from spide_scverse._model import Cohort, Estimates, Fit, Settings, Slopes
@@ -67,7 +68,7 @@ def estimate_genes(context: Context, genes: Genes, shared: Shared) -> BlockResul
     slopes = replace(of_slopes[0], **{name: side_by_side(map(attrgetter(name), of_slopes)) for name in names})
     slopes = replace(slopes, errors=side_by_side((one.errors for one in of_slopes), -2))
     variances = side_by_side(np.array(own)[:, min(number, 1) :] for number, own in enumerate(of_variances))
-    return replace(results[0], slopes=slopes, shared=Shared(variances))
+    return replace(results[0], slopes=slopes, shared=replace(results[0].shared, variances=variances))
 
 
 class Tested(NamedTuple):
@@ -77,12 +78,14 @@ class Tested(NamedTuple):
     estimates: Estimates
     errors: Array
     reference_slopes: Array
+    bars: Array | None = None
 
 
 def _estimate_group(context: Context, start: WithoutNiches, shared: Shared) -> BlockResult:
     found = _screened(context, start, shared) if context.is_screened else _exact(context, start.genes, shared)
-    n_tests, slopes, intercepts, variances = context.n_tests, [], [], []
-    for evidence, tested, errors, reference in found:
+    n_tests, slopes, intercepts, variances, bars = context.n_tests, [], [], [], []
+    for evidence, tested, errors, reference, bar in found:
+        bars.append(bar)
         slopes.append(
             Slopes(
                 **vars(each_field(tested, lambda values: values[..., -n_tests:].astype(np.float32))),
@@ -99,7 +102,7 @@ def _estimate_group(context: Context, start: WithoutNiches, shared: Shared) -> B
         variances.append(
             np.append(variance[0] if len(variance) > n_tests else 0, variance[-n_tests :: context.n_parts])
         )
-    learned = Shared(np.stack(variances))
+    learned = Shared(np.stack(variances), bars=np.array(bars) if context.is_screened else None)
     by_bandwidth = join(slopes, lambda arrays, _: np.stack(arrays, min(arrays[0].ndim, 2)))
     levels = None if context.weights is None else evidence.levels.cpu().numpy()  # type: ignore[union-attr]
     return BlockResult(Totals.of(context, start.genes), by_bandwidth, intercepts[middle(intercepts)], learned, levels)
@@ -119,7 +122,7 @@ def _screened(context: Context, start: WithoutNiches, shared: Shared) -> Iterato
     for bandwidth, look in enumerate(first_look(context, start, shared)):
         found, slopes, unlike = zip(*map(look.classes.test, look.designs, arms, strict=True), strict=True)
         (tested, errors), reference = _stacked(context, found), to_numpy(torch.stack(slopes, 1))
-        wanted = promising(context, genes, tested, torch.stack(unlike, 1).cpu().numpy())
+        wanted, bars = promising(context, genes, tested, torch.stack(unlike, 1).cpu().numpy(), shared, bandwidth)
         if len(chosen := np.flatnonzero(wanted.any((1, 2)))):
             niches = np.flatnonzero(wanted.any((0, 1)))
             narrow, known = context.only(bandwidth, niches), Shared(np.append(0, look.variance.cpu()[niches])[None])
@@ -135,7 +138,7 @@ def _screened(context: Context, start: WithoutNiches, shared: Shared) -> Iterato
                     getattr(tested, name)[at] = values
                 errors[at] = pack_errors(exact.errors, context.error_bytes)
                 reference[at] = _reference_slopes(narrow, weighted, arms[contrast])
-        yield Tested(look, tested, errors, reference)
+        yield Tested(look, tested, errors, reference, bars)
 
 
 def _stacked(context: Context, contrasts: Iterable[Contrasts]) -> tuple[Estimates, Array]:

@@ -45,7 +45,8 @@ class Group:
     def part_of(self, shared: Shared) -> Shared:
         if shared.variances is None:
             return shared
-        return Shared(np.hstack([shared.variances[:, :1], shared.variances[:, 1:][:, self.niches]])[self.fitted])
+        variances = np.hstack([shared.variances[:, :1], shared.variances[:, 1:][:, self.niches]])
+        return replace(shared, variances=variances[self.fitted])
 
 
 def niche_groups(context: Context) -> Iterator[Group]:

@@ -10,7 +10,6 @@ from operator import itemgetter
 
 import numpy as np
 import torch
-from scipy.special import ndtri
 from torch import Tensor
 
 from spide_scverse._arrays import Array, chunks, each_field, join
@@ -23,16 +22,9 @@ from spide_scverse._cells.screen import class_evidence, gene_sums
 from spide_scverse._cells.solver import solve
 from spide_scverse._fit.context import Context, Genes, Shared
 from spide_scverse._fit.methods.estimator import GeneFit
-from spide_scverse._model import MAX_LEAKED_SHARE, Estimates
 from spide_scverse._stats.by_class import Classes, variance_by_class
 from spide_scverse._stats.least_squares import UnitDesign
 
-# The share of genes that chance alone sends on to the exact algebra: for the pooled test, and for each contrast. Pooled
-# effects are so common in tissue that weaker ones are called.
-PASSED_BY_CHANCE = 0.015, 0.01
-# In a group, each ligand that goes on costs a pass over the cells. So it takes a slope of so many errors, and of so
-# much per SD: one step from zero comes within a few percent of a smaller one.
-LIGAND_ERRORS, LIGAND_SLOPE = 4, 0.15
 # The evidence takes up what is left of the intercepts and of depth, so their fit need not go far.
 TOLERANCE = 300
 # Times `tol`, for the exact algebra. Newton's method leaves about the square of its last step, and the evidence takes
@@ -105,24 +97,3 @@ def first_look(context: Context, start: WithoutNiches, shared: Shared) -> Iterat
         else:
             variance = context.tensor(shared.variances[bandwidth, 1:])
         yield FirstLook(Classes.weighed(classes, variance), sums.tile_variance, of_genes, unit_designs, variance)
-
-
-def promising(context: Context, genes: Genes, found: Estimates, is_unlike: Array) -> Array:
-    """From the first look (genes, contrasts, niches), those that get the exact algebra.
-
-    A pooled slope makes zero the wrong place to look from, so it sends on the gene's other contrasts too.
-    """
-    with np.errstate(all="ignore"):
-        squared = found.estimate**2 / (found.model_variance + found.variance) * 2
-        # Half of that is the sandwich, whose noise gives the tails of a t with four times the df.
-        squared[:, 1:] = 4 * found.df[:, 1:] * np.log1p(squared[:, 1:] / (4 * found.df[:, 1:]))
-        if not context.settings.rules.is_moderated:
-            squared = np.fmax(squared, found.df * np.log1p(found.estimate**2 / found.variance / found.df))
-    if context.are_joint or context.cells.n_niches == 1:
-        chance = np.repeat(PASSED_BY_CHANCE, [1, squared.shape[1] - 1])[:, None]
-        stands_out = (squared > ndtri(chance / 2 / squared.shape[-1]) ** 2).any(-1, keepdims=True)
-    else:
-        stands_out = (squared > LIGAND_ERRORS**2) & (abs(found.estimate) > LIGAND_SLOPE)
-    is_tested = genes.leaked_totals.sum(0) <= MAX_LEAKED_SHARE * genes.totals.sum(0)
-    wanted = (stands_out | stands_out[:, :1] | is_unlike[..., None]) & is_tested[:, None, None]
-    return np.broadcast_to(wanted, squared.shape)

@@ -112,6 +112,7 @@ class Stream:
             device,
             size,
             cohort.is_normalised,
+            cohort.types[cells.cell_type] if weights is None else None,
             cohort.niches,
             n_genes,
             self.error_bytes,
