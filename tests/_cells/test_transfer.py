@@ -50,3 +50,12 @@ def test_the_near_range_matches_a_loop():
         weight = (weight[:-1] - weight[-1]).clip(0) * (distance > 0)
         expected = weight / (weight.sum() + 0.1) * rates[cohort.cell_type] * (cohort.cell_type != kind)
         np.testing.assert_allclose(moves[cell], expected, atol=1e-6)
+
+
+def test_half_precision_is_close_and_never_overflows():
+    transfer, counts = tissue(2, 300)[1], np.tile(np.array([1, 300, 32767], np.int16), (300, 1))
+    half, full = (
+        transfer.received(counts, np.ones((2, 3)), np.full(300, 5), 1, kind) for kind in (np.float16, np.float32)
+    )
+    assert full.max() > np.finfo(np.float16).max == half.max()
+    np.testing.assert_allclose(half[:, :2], full[:, :2], rtol=1e-3)

@@ -13,8 +13,8 @@ from spide_scverse._cells.neighbours import Neighbours
 from spide_scverse._model import Resources, Settings
 from spide_scverse._run.threads import largest_first
 
-# Far more than the scaling needs to settle within the ratios' noise.
-SCALING_STEPS = 40
+# The scaling settles slowly where two types lie together far more than each does with itself.
+SCALING_STEPS = 100
 # Chance would give a patient less than one pair of neighbours, so their ratio is zero or huge.
 MAX_VARIANCE = 1
 

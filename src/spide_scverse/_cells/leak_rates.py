@@ -136,8 +136,9 @@ def _factors(
     found, expected = np.zeros(shape), np.zeros(shape)
     for one, values, weight in zip(types, leaked, weights, strict=True):
         telling = torch.tensor(one.apart_from_own(given, weight) * weight, dtype=torch.float32)
+        by_cell = one.exposure @ telling
         for totals, of in ((found, one.counts), (expected, values)):
-            totals[one.cell_type] = np.bincount(one.unit, torch.linalg.vecdot(of @ telling.T, one.exposure), shape[1])
+            totals[one.cell_type] = np.bincount(one.unit, torch.linalg.vecdot(of, by_cell), shape[1])
     expected = expected.clip(0)
     by_unit = _shrunk(found.sum(0), expected.sum(0))
     return _shrunk(found.sum(1), expected @ by_unit), by_unit

@@ -52,6 +52,6 @@ class Pools:
         weight, damping = (pad(values.flatten(0, 1).float(), (0, 0, 0, 1)) for values in (mean * damping, damping))
         torch.index_select(damping, 0, self.slot, out=cells[0].flatten(0, 1))
         for term, counts in zip(cells[1:], (block.counts, block.leaked), strict=False):
-            term.copy_(counts).mul_(cells[0])  # type: ignore[arg-type]
+            term.copy_(counts).mul_(cells[0])
         torch.index_select(weight, 0, self.slot, out=cells[0].flatten(0, 1))
         cells[1] -= cells[0]

@@ -178,16 +178,17 @@ def _predicted_variance(triplets: Triplets) -> Array:
     size = np.log(triplets.model_variance)
     size -= size[learned].mean()
     of_others = (total / (n + 1) for total, n in others)
-    of_gene = np.log(triplets.mean_count), np.sqrt(triplets.tile_variance)
-    features = np.stack([np.ones(len(excess)), *of_others, size, size**2, *of_gene])
-    known = features if learned.all() else features[:, learned]
-    gram, moments, used = known @ known.T, known @ excess[learned], np.ones(len(known), bool)
+    of_gene = np.log(triplets.mean_count, dtype=float), np.sqrt(triplets.tile_variance, dtype=float)
+    features = [np.ones(len(excess)), *of_others, size, size**2, *of_gene]
+    *known, target = (values if learned.all() else values[learned] for values in (*features, excess))
+    gram, moments = np.array([[a @ b for a in known] for b in known]), np.array([own @ target for own in known])
+    used = np.ones(len(known), bool)
     # A mean that leaves the triplet out falls as the triplet rises, so a negative coefficient would read its own noise.
     for _ in range(len(others) + 1):
         coefficients = np.linalg.lstsq(gram * np.outer(used, used), moments * used, rcond=1e-12)[0]
         used[1 : 1 + len(others)] &= coefficients[1 : 1 + len(others)] > 0
-    features.clip(known.min(1, keepdims=True), known.max(1, keepdims=True), out=features)
-    return triplets.model_variance * np.exp(coefficients @ features)
+    within_known = (values.clip(own.min(), own.max()) for values, own in zip(features, known, strict=True))
+    return triplets.model_variance * np.exp(sum(map(np.multiply, coefficients, within_known, strict=True)))
 
 
 def _share_in_strata(stratum: Array, n_strata: int) -> Array:
@@ -207,7 +208,8 @@ def _priors(ratio: Array, df: Array, share: Array) -> Array:
     """Each stratum's nonparametric maximum likelihood prior by EM, on narrow bins so that its cost does not grow."""
     logs = np.log(ratio.clip(1e-4, 1e4)), np.log(df)
     bins = group_codes(*(((values + 10) / width).astype(int) for values, width in zip(logs, (0.05, 0.15), strict=True)))
-    likelihood = _likelihood(*(np.exp(np.bincount(bins, values) / np.bincount(bins)) for values in logs)).numpy()
+    ratio, df = (np.exp(np.bincount(bins, values) / np.bincount(bins)) for values in logs)
+    likelihood = _likelihood(ratio, df).numpy()
     counts = np.stack([np.bincount(bins, row) for row in share])
     priors = np.full((len(counts), len(GRID)), 1 / len(GRID))
     for _ in range(EM_STEPS):
