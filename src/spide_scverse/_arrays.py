@@ -27,19 +27,26 @@ def group_codes(*keys: Array) -> Array:
 
 def members(groups: Array, n_groups: int = 0) -> list[Array]:
     """The ascending positions in each group. A negative code belongs to none."""
-    order = np.argsort(groups, kind="stable")
+    order = by_group(groups, np.arange(len(groups)))
     sizes = np.bincount(groups + 1, minlength=n_groups + 1)
     return np.split(order, np.cumsum(sizes)[:-1])[1:]
 
 
-def stable_order(values: Array) -> Array:
-    """As a stable argsort, which is three times as slow where ties are few."""
+def stable_order(values: Array, *tie_breakers: Array) -> Array:
+    """As numpy's stable sorts, which are several times as slow where ties are few. The last tie breaker counts most."""
     order = values.argsort()
     ordered = values[order]
     is_tie = ordered[1:] == ordered[:-1]
     tied = np.flatnonzero(np.append(is_tie, False) | np.append(False, is_tie))
-    order[tied] = order[tied][np.lexsort((order[tied], ordered[tied]))]
+    among = order[tied]
+    order[tied] = among[np.lexsort((among, *(key[among] for key in tie_breakers), ordered[tied]))]
     return order
+
+
+def by_group(groups: Array, order: Array) -> Array:
+    """Positions in ascending groups, and otherwise in this order. Numpy sorts narrow integers in linear time."""
+    own = groups[order]
+    return order[own.astype(np.min_scalar_type(-1 - int(own.max(initial=0)))).argsort(kind="stable")]
 
 
 def membership(groups: Array) -> sparse.csc_array:
@@ -79,7 +86,7 @@ def per_group(groups: Array, values: Array) -> Array:
 def permute_within(rng: np.random.Generator, groups: Array) -> Array:
     """A random permutation of positions within groups."""
     donor = np.empty(len(groups), int)
-    donor[np.argsort(groups, kind="stable")] = np.lexsort((rng.random(len(groups)), groups))
+    donor[by_group(groups, np.arange(len(groups)))] = by_group(groups, rng.random(len(groups)).argsort())
     return donor
 
 

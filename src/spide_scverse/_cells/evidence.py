@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from spide_scverse._arrays import Array, each_field, per_group
+from spide_scverse._arrays import Array, by_group, each_field, per_group
 from spide_scverse._cells.block import Block, Terms
 from spide_scverse._cells.cell_model import CellDesign, Coefficients
 from spide_scverse._cells.packed import absorb_first, by_gene, unpack
@@ -83,7 +83,7 @@ class Tiles:
         """From each cell's tile, with tiles numbered in ascending order of stratum."""
         device = design.columns.device
         slabs = Slabs.of(per_group(tile, stratum), device)
-        slot = np.flatnonzero(design.slabs.item.ravel() < len(tile))[np.argsort(tile, kind="stable")]
+        slot = np.flatnonzero(design.slabs.item.ravel() < len(tile))[by_group(tile, np.arange(len(tile)))]
         sizes = np.append(np.bincount(tile), 0)[slabs.item.ravel()]
         start = np.append(0, np.cumsum(sizes))
         slots, device_start = (torch.as_tensor(values, device=device) for values in (slot, start))

@@ -5,7 +5,16 @@ from typing import Self
 
 import numpy as np
 
-from spide_scverse._arrays import Array, centred_within, group_codes, group_means, middle, per_group
+from spide_scverse._arrays import (
+    Array,
+    by_group,
+    centred_within,
+    group_codes,
+    group_means,
+    middle,
+    per_group,
+    stable_order,
+)
 from spide_scverse._cells.niche_columns import NicheColumns, standardise
 from spide_scverse._model import Cohort
 
@@ -31,7 +40,7 @@ class IndexCells:
     @classmethod
     def of(cls, cohort: Cohort, rows: Array, depth: Array, sigmas: list[float]) -> Self:
         # The same order whatever order the cells came in, so that even the rounding is the same.
-        rows = rows[np.lexsort((depth[rows], *cohort.xy[rows].T, cohort.stratum[rows]))]
+        rows = by_group(cohort.stratum, rows[stable_order(cohort.xy[rows, 1], depth[rows], cohort.xy[rows, 0])])
         cell_type = int(cohort.cell_type[rows[0]])
         stratum, unit = group_codes(cohort.stratum[rows]), group_codes(cohort.unit[rows])
         sd = standardise(centred_within(stratum, cohort.covariates[rows]), 1e-9)[1]

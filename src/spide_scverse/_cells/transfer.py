@@ -12,7 +12,7 @@ from scipy.spatial import KDTree
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from spide_scverse._arrays import Array
+from spide_scverse._arrays import Array, by_group, group_codes, per_group, stable_order
 from spide_scverse._model import Cohort
 from spide_scverse._run.threads import largest_first, torch_threads
 
@@ -49,7 +49,8 @@ class Patch:
         """From these cells' values. Only those that `receives` marks are given near neighbours."""
         near, near_weight = _near(xy, section, receives)
         node, weight = _splines(xy, section)
-        pair, pairs = pd.factorize((node * (cell_type.max() + 1) + cell_type[:, None]).ravel(), sort=True)
+        pair = group_codes((node * (cell_type.max() + 1) + cell_type[:, None]).ravel())
+        node_of_pair = per_group(pair, node.ravel())
         received = (np.bincount(node.ravel(), weight.ravel())[node] * weight).sum(1, keepdims=True)
         starts = np.arange(0, weight.size + 1, weight.shape[1])
         spread = sparse.csc_array(((weight / received).ravel(), pair, starts)).tocsr()
@@ -65,8 +66,8 @@ class Patch:
             source_start=torch.from_numpy(used.searchsorted(np.arange(len(xy)) * weights.shape[1])).int(),
             source_weight=weights.take(used),
             source_type=np.append(cell_type, -1).astype(np.int16).take(source, mode="clip"),
-            node=torch.tensor(pairs // (cell_type.max() + 1), dtype=torch.int32),
-            node_start=torch.tensor(pairs.searchsorted(np.arange(node.max() + 1) * (cell_type.max() + 1))).int(),
+            node=torch.tensor(node_of_pair, dtype=torch.int32),
+            node_start=torch.tensor(node_of_pair.searchsorted(np.arange(node.max() + 1))).int(),
             giver=torch.tensor(spread.indices, dtype=torch.int32),
             giver_start=torch.tensor(spread.indptr[:-1], dtype=torch.int32),
             giver_weight=torch.tensor(spread.data, dtype=torch.float32),
@@ -107,7 +108,8 @@ class Transfer:
     def of(cls, cohort: Cohort, receives: Array, n_jobs: int) -> Self:
         xy, section = cohort.xy, cohort.section
         rows = np.flatnonzero(np.isin(section, section[cohort.unit >= 0]))
-        rows = rows[np.lexsort((xy[rows, 0], xy[rows, 1], xy[rows, 0] // (4 * GRID_UM), section[rows]))]
+        strip = group_codes(section[rows], (xy[rows, 0] // (4 * GRID_UM)).astype(int))
+        rows = rows[by_group(strip, stable_order(xy[rows, 1], xy[rows, 0]))]
         sizes = np.bincount(section[rows])
         patch = ((np.cumsum(sizes) - sizes) // PATCH_CELLS)[section[rows]]
 
