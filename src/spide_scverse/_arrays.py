@@ -27,7 +27,7 @@ def group_codes(*keys: Array) -> Array:
 
 def members(groups: Array, n_groups: int = 0) -> list[Array]:
     """The ascending positions in each group. A negative code belongs to none."""
-    order = by_group(groups, np.arange(len(groups)))
+    order = by_group(groups)
     sizes = np.bincount(groups + 1, minlength=n_groups + 1)
     return np.split(order, np.cumsum(sizes)[:-1])[1:]
 
@@ -43,8 +43,9 @@ def stable_order(values: Array, *tie_breakers: Array) -> Array:
     return order
 
 
-def by_group(groups: Array, order: Array) -> Array:
+def by_group(groups: Array, order: Array | None = None) -> Array:
     """Positions in ascending groups, and otherwise in this order. Numpy sorts narrow integers in linear time."""
+    order = np.arange(len(groups)) if order is None else order
     own = groups[order]
     return order[own.astype(np.min_scalar_type(-1 - int(own.max(initial=0)))).argsort(kind="stable")]
 
@@ -86,7 +87,7 @@ def per_group(groups: Array, values: Array) -> Array:
 def permute_within(rng: np.random.Generator, groups: Array) -> Array:
     """A random permutation of positions within groups."""
     donor = np.empty(len(groups), int)
-    donor[by_group(groups, np.arange(len(groups)))] = by_group(groups, rng.random(len(groups)).argsort())
+    donor[by_group(groups)] = by_group(groups, rng.random(len(groups)).argsort())
     return donor
 
 

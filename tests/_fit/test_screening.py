@@ -110,7 +110,14 @@ def test_gene_sets_from_a_first_look_are_near_the_exact_ones(monkeypatch):
     assert 0 < (found[0] - found[1]).std() < 0.3
 
 
-def test_few_genes_go_on_to_the_exact_algebra_and_fewer_where_nothing_responds(screened, monkeypatch):
+def test_few_genes_go_on_to_the_exact_algebra(screened, monkeypatch):
+    found = []
+    monkeypatch.setattr(driver, "promising", lambda *given: found.append(promise.promising(*given)) or found[-1])
+    analyse(simulate(**TISSUE))
+    assert 0.01 < np.concatenate([wanted for wanted, _ in found]).mean() < 0.1
+
+
+def test_fewer_genes_go_on_where_nothing_responds(screened, monkeypatch):
     def share_and_bar(**effects):
         found = []
         monkeypatch.setattr(driver, "promising", lambda *given: found.append(promise.promising(*given)) or found[-1])

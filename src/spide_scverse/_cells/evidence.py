@@ -83,7 +83,7 @@ class Tiles:
         """From each cell's tile, with tiles numbered in ascending order of stratum."""
         device = design.columns.device
         slabs = Slabs.of(per_group(tile, stratum), device)
-        slot = np.flatnonzero(design.slabs.item.ravel() < len(tile))[by_group(tile, np.arange(len(tile)))]
+        slot = np.flatnonzero(design.slabs.item.ravel() < len(tile))[by_group(tile)]
         sizes = np.append(np.bincount(tile), 0)[slabs.item.ravel()]
         start = np.append(0, np.cumsum(sizes))
         slots, device_start = (torch.as_tensor(values, device=device) for values in (slot, start))

@@ -25,9 +25,10 @@ def accumulate(blocks: Sequence[Block], at: Coefficients, curvature: tuple[Tenso
     A `curvature` stands in for the weights and the products.
     """
     first, dispersion, zeros = blocks[0], at.dispersion.float(), at.dispersion.new_zeros
-    design, n_terms, pairs = first.design, 1 if curvature else 2, first.design.upper[:, len(first.design.columns) :]
+    design, n_terms = first.design, 1 if curvature else 2
+    n_pairs = design.n_slopes * (design.n_slopes + 1) // 2
     projected = [zeros((n_terms, design.slabs.n_groups, len(design.columns), first.n_genes)) for _ in blocks]
-    products, factors = [zeros((pairs.shape[1], first.n_genes)) for _ in blocks], [b.products(1) for b in blocks]
+    products, factors = [zeros((n_pairs, first.n_genes)) for _ in blocks], [b.products(1) for b in blocks]
     one, by_run = dispersion.new_ones(()), dispersion.new_empty((len(first.runs), 4, first.n_genes))
     scratch = first.scratch(5, lambda five: (five[:4], *five, five[:n_terms], five[1].flatten(0, 1)))
     runs = first.linearise(at, [Terms(views[5], views[1], views[4]) for views in scratch])

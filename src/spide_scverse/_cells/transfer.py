@@ -82,10 +82,8 @@ class Patch:
         n_cells, giver_weight = len(counts), self.giver_weight * far_rate.index_select(0, self.giver)
         own_factor = factor.astype(np.float32).repeat(np.diff(self.source_start.numpy(), append=len(self.source)))
         weights = torch.from_numpy(self.source_weight * near_rate.take(self.source_type) * own_factor)
-        width, pairs = (
-            GENE_STEP * max(PATCH_ELEMENTS // n_cells // GENE_STEP, 1),
-            torch.arange(len(self.node), dtype=torch.int32),
-        )
+        width = GENE_STEP * max(PATCH_ELEMENTS // n_cells // GENE_STEP, 1)
+        pairs = torch.arange(len(self.node), dtype=torch.int32)
         for first in range(0, counts.shape[1], width):
             genes = slice(first, min(first + width, counts.shape[1]))
             table = weights.new_empty((n_cells + len(self.node), genes.stop - genes.start))

@@ -1,11 +1,12 @@
 """Which slopes of a first look could lead to a call, and so get the exact algebra."""
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtr, ndtri
 
 from spide_scverse._arrays import Array
 from spide_scverse._fit.context import Context, Genes, Shared
 from spide_scverse._model import MAX_LEAKED_SHARE, Estimates
+from spide_scverse._stats.fdr import benjamini_hochberg
 
 # The most genes that chance alone sends on, as a share: for the pooled test, and for each contrast. Pooled effects are
 # so common in tissue that weaker ones are called.
@@ -51,9 +52,9 @@ def promising(
 
 def _bars(squared: Array) -> Array:
     """Benjamini and Hochberg's threshold for each contrast, with one call more, so that a small pilot is lenient."""
-    ordered = -np.sort(-squared.swapaxes(0, 1).reshape(squared.shape[1], -1))
-    steps = PILOT_FDR * np.arange(1, ordered.shape[1] + 1) / ordered.shape[1]
-    return np.maximum(((ordered > _squared(steps)) * steps).max(1) + steps[0], LEAST_BAR)
+    pvalues = np.nan_to_num(2 * ndtr(-np.sqrt(squared)), nan=1).swapaxes(0, 1).reshape(squared.shape[1], -1)
+    n_called = (benjamini_hochberg(pvalues) < PILOT_FDR).sum(1)
+    return np.maximum(PILOT_FDR * (n_called + 1) / pvalues.shape[1], LEAST_BAR)
 
 
 def _squared(pvalue: Array) -> Array:
