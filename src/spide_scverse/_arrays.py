@@ -50,10 +50,10 @@ def by_group(groups: Array, order: Array | None = None) -> Array:
     return order[own.astype(np.min_scalar_type(-1 - int(own.max(initial=0)))).argsort(kind="stable")]
 
 
-def membership(groups: Array) -> sparse.csc_array:
+def membership(groups: Array, n_groups: int = 0) -> sparse.csc_array:
     """The groups-by-items indicator matrix."""
     parts = np.ones(len(groups)), groups, np.arange(len(groups) + 1)
-    return sparse.csc_array(parts, shape=(groups.max(initial=-1) + 1, len(groups)))
+    return sparse.csc_array(parts, shape=(groups.max(initial=n_groups - 1) + 1, len(groups)))
 
 
 def group_means(groups: Array, values: Array) -> Array:
@@ -63,7 +63,7 @@ def group_means(groups: Array, values: Array) -> Array:
 
 def centred_within(groups: Array, values: Array) -> Array:
     """Each row less the mean row of its group."""
-    return values - group_means(groups, values)[groups]
+    return values - group_means(groups, values).take(groups, 0)
 
 
 def bounds(points: Array) -> tuple[Array, Array]:

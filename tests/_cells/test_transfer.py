@@ -19,8 +19,7 @@ def tissue(seed, n=1500, n_sections=2):
 
 def matrix(transfer, rates):
     """(receivers, givers), in the cohort's order."""
-    ones = np.ones(len(transfer.rows))
-    return transfer.received(np.diag(ones), np.array(rates, float), ones, 1)[transfer.position][:, transfer.position]
+    return transfer.received(np.eye(len(transfer.rows)), np.array(rates, float), 1)
 
 
 @given(seed=st.integers(0, 1000), n=st.integers(1, 200), n_sections=st.integers(1, 30))
@@ -55,7 +54,7 @@ def test_the_near_range_matches_a_loop():
 def test_half_precision_is_close_and_never_overflows():
     transfer, counts = tissue(2, 300)[1], np.tile(np.array([1, 300, 32767], np.int16), (300, 1))
     half, full = (
-        transfer.received(counts, np.ones((2, 3)), np.full(300, 5), 1, kind) for kind in (np.float16, np.float32)
+        transfer.received(counts, np.ones((2, 3)), 1, np.full(300, 5), kind) for kind in (np.float16, np.float32)
     )
     assert full.max() > np.finfo(np.float16).max == half.max()
     np.testing.assert_allclose(half[:, :2], full[:, :2], rtol=1e-3)

@@ -40,10 +40,12 @@ FORMATS = {
 @pytest.fixture
 def small_chunks(monkeypatch):
     monkeypatch.setattr(counts, "CHUNK_ELEMENTS", 20_000)
+    monkeypatch.setattr(counts, "HELD_ELEMENTS", 20_000)
 
 
 @pytest.mark.parametrize("convert", FORMATS.values(), ids=FORMATS)
-def test_count_formats(adata, clean, convert, small_chunks):
+def test_count_formats(adata, clean, convert, small_chunks, monkeypatch):
+    monkeypatch.setattr(counts, "MAX_HELD_BYTES", 0)
     adata.X = convert(adata.X)
     assert_same_results(analyse(adata), clean)
 
@@ -79,7 +81,7 @@ def test_a_lazy_zarr_store(adata, clean, tmp_path):
     np.testing.assert_array_equal(spide.get.niches(lazy), spide.get.niches(clean))
 
 
-def test_counts_are_never_dense_whole(adata, monkeypatch):
+def test_large_counts_are_never_dense_whole(adata, monkeypatch):
     sizes, toarray, read = [], sparse.csr_array.toarray, counts.CountReader.read
 
     def noted(arrays):
@@ -91,6 +93,7 @@ def test_counts_are_never_dense_whole(adata, monkeypatch):
     monkeypatch.setattr(counts, "CHUNK_ELEMENTS", 20_000)
     monkeypatch.setattr(plan, "PILOT_GENES", 8)
     monkeypatch.setattr(scheduler, "BYTES_PER_READ", 10_000)
+    monkeypatch.setattr(counts, "MAX_HELD_BYTES", 5_000)
     analyse(adata, block_size=8, leakage=False)
     assert len(sizes) > 10 and max(sizes) < adata.n_obs * adata.n_vars / 4
 

@@ -18,8 +18,6 @@ from spide_scverse._cells.cell_model import CellDesign, Coefficients
 
 # Far beyond any count, while a squared mean still fits float32.
 LOG2_MEAN_LIMIT = 40
-# So many cells' terms at a time stay in a CPU's cache, unless that would leave too few genes to be worth a pass.
-PART_ELEMENTS, MIN_PART_GENES = {"cpu": 2**20, "cuda": 2**40}, 64
 
 
 class Terms(NamedTuple):
@@ -28,6 +26,13 @@ class Terms(NamedTuple):
     inflation: Tensor  # 1 + ψμ, the variance over the mean
     residual: Tensor  # (y - μ) / (1 + ψμ)
     weight: Tensor  # μ / (1 + ψμ)
+
+    def from_means(self, counts: Tensor, dispersion: Tensor, one: Tensor) -> None:
+        """Fill them all in, once `weight` holds the means."""
+        inflation, residual, mean = self
+        torch.addcmul(one, mean, dispersion, out=inflation)
+        torch.div(torch.sub(residual.copy_(counts), mean, out=residual), inflation, out=residual)
+        torch.div(mean, inflation, out=mean)
 
 
 @dataclass(frozen=True)
@@ -81,11 +86,6 @@ class Block:
 
         return type(self)(self.design, of(self.counts), of(self.totals), of(self.leaked), of(self.measured), self.sizes)
 
-    def parts(self, most_genes: int) -> list[slice]:
-        """The genes whose terms for all the cells are made at once."""
-        width = max(PART_ELEMENTS[self.counts.device.type] // self.design.slabs.item.size, MIN_PART_GENES)
-        return chunks(self.n_genes, min(width, most_genes))
-
     def split(self, values: Tensor) -> tuple[Tensor, ...]:
         """Values (slabs, ...) by run."""
         return values.split_with_sizes(self._slabs_per_run)
@@ -131,10 +131,7 @@ class Block:
         by_slab = by_stratum.div_(math.log(2)).float().index_select(0, self.design.slabs.group)
         dispersion, one = at.dispersion.float(), by_slab.new_ones(())
         for run, coefficients, terms in zip(self.runs, self.split(by_slab), into, strict=True):
-            inflation, residual, mean = terms
-            torch.baddbmm(run.padding, run.by_slot, coefficients, out=mean)
+            mean = torch.baddbmm(run.padding, run.by_slot, coefficients, out=terms.weight)
             torch.exp2(torch.clamp(mean, -LOG2_MEAN_LIMIT, LOG2_MEAN_LIMIT, out=mean), out=mean)
-            torch.addcmul(one, mean, dispersion, out=inflation)
-            torch.div(torch.sub(residual.copy_(run.counts), mean, out=residual), inflation, out=residual)
-            torch.div(mean, inflation, out=terms.weight)
+            terms.from_means(run.counts, dispersion, one)
             yield run

@@ -1,6 +1,5 @@
 """Reduce the cells of each unit to an information matrix and a score for the niches' slopes."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -24,7 +23,7 @@ INTERCEPT_RIDGE = 1e-3
 # A patient's own slope on depth or a covariate is within about 1 of the shared one.
 NUISANCE_RIDGE = 1.0
 # The variance only sets weights, so it need not converge.
-TILE_VARIANCE_STEPS = 4
+FIRST_TILE_VARIANCE, TILE_VARIANCE_STEPS = 0.1, 2
 
 
 @dataclass(frozen=True)
@@ -72,6 +71,7 @@ class Tiles:
     """Squares of tissue, nested in strata, whose cells share a random intercept."""
 
     slabs: Slabs  # tiles by stratum
+    of_slot: Tensor  # (the cells' slabs, length): the slot of each cell's tile
     slot: Tensor  # (cells,): where each cell lies in the flattened design, in order of tile
     start: Array  # (tile slots + 1,): where each tile starts in `slot`
     device_start: Tensor
@@ -88,7 +88,8 @@ class Tiles:
         start = np.append(0, np.cumsum(sizes))
         slots, device_start = (torch.as_tensor(values, device=device) for values in (slot, start))
         columns = design.columns.flatten(1)[:, slots]
-        return cls(slabs, slots, start, device_start, columns, float(sizes @ sizes / len(tile)))
+        usual_size = float(sizes @ sizes / len(tile))
+        return cls(slabs, slabs.slots_for(design.slabs, tile), slots, start, device_start, columns, usual_size)
 
     def sums(self, values: Tensor, run: slice = slice(None), n_columns: int = 1) -> Tensor:
         """Tile sums of `values` (slabs, length, genes) times each leading column: (columns, slabs, length, genes)."""
@@ -103,20 +104,23 @@ class Tiles:
 
     def variance(self, weight: Tensor, residual: Tensor, totals: Tensor) -> Tensor:
         """That of the tiles' intercepts for each gene, by moments, from their sums and the strata's weights."""
-        stratum_weight = totals[self.slabs.group, None].float()
-        exposure, excess, damping, damped = weight.new_empty((4, *weight.shape)).unbind()
-        free = torch.div(weight, -stratum_weight.clamp_min(1e-20), out=exposure).add_(1).clamp_min_(0).mul_(weight)
-        torch.square(residual, out=excess).sub_(free)
-        exposure *= weight
-
-        def estimate(moments: Iterable[Tensor]) -> Tensor:
-            above, below = (values.sum((0, 1)) for values in moments)
-            return (above / below.clamp_min_(1e-6)).clamp_(0, 10)
-
-        variance, one = estimate((excess, exposure)), weight.new_ones(())
+        of_stratum = totals.float().clamp_min(1e-20).reciprocal_().neg_()[self.slabs.group, None]
+        variance, one = weight.new_full(weight.shape[-1:], FIRST_TILE_VARIANCE), weight.new_ones(())
+        runs = self.slabs.runs(2 * len(variance))
+        memory = weight.new_empty((3, runs[-1].stop - runs[-1].start, *weight.shape[1:]))
         for _ in range(TILE_VARIANCE_STEPS):
-            torch.addcmul(one, weight, variance, out=damping).square_()
-            variance = estimate(torch.div(values, damping, out=damped) for values in (excess, exposure))
+            moments = variance.new_zeros((2, len(variance)))
+            for run in runs:
+                terms = memory[:, : run.stop - run.start]
+                (excess, exposure, free), own = terms, weight[run]
+                inflation = torch.addcmul(one, own, variance, out=excess)
+                torch.div(own, inflation, out=exposure)
+                torch.addcmul(one, own, of_stratum[run], out=free).clamp_min_(0).mul_(exposure)
+                exposure *= free
+                free /= inflation
+                torch.div(residual[run], inflation, out=excess).square_().sub_(free)
+                moments += terms[:2].sum((1, 2))
+            variance = (moments[0] / moments[1].clamp_min_(1e-6)).clamp_(0, 10)
         return variance
 
 

@@ -5,7 +5,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
-from spide_scverse._arrays import Array, bounds, group_codes
+from spide_scverse._arrays import Array, bounds, group_codes, per_group, stable_order
 
 # A smaller piece is debris, and a narrower gap is a vessel or a tear.
 MIN_ISLAND_CELLS = 50
@@ -17,7 +17,8 @@ SECTIONS_AROUND = 64
 
 def cell_spacing(xy: Array) -> Array:
     """The quartiles of the distance to the nearest other position, or NaN where there is one position only."""
-    distinct = np.unique(xy[:, 0] + 1j * xy[:, 1]).view(float).reshape(-1, 2)
+    ordered = xy.take(stable_order(xy[:, 0], xy[:, 1]), 0)
+    distinct = ordered[np.append(True, np.diff(ordered[:, 0]).astype(bool) | np.diff(ordered[:, 1]).astype(bool))]
     if len(distinct) < 2:
         return np.full(3, np.nan)
     tree = KDTree(distinct, balanced_tree=False)
@@ -31,7 +32,7 @@ def islands(xy: Array, spacing: float) -> Array:
         return np.zeros(len(xy), int)
     square = ((xy - bounds(xy)[0]) // np.fmax(MIN_GAP_UM, MIN_GAP_SPACINGS * spacing)).astype(int)
     square_of_cell = group_codes(*square.T)
-    occupied = square[np.unique(square_of_cell, return_index=True)[1]]
+    occupied = square[per_group(square_of_cell, np.arange(len(xy)))]
     pairs = KDTree(occupied).query_pairs(1.5, output_type="ndarray")
     links = sparse.coo_array((np.ones(len(pairs)), tuple(pairs.T)), shape=(len(occupied),) * 2)
     piece = connected_components(links, directed=False)[1][square_of_cell]

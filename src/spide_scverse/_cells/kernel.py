@@ -8,10 +8,13 @@ from itertools import product
 from typing import Literal
 
 import numpy as np
+import torch
 from scipy import sparse
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 from scipy.special import ndtr
+from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from spide_scverse._arrays import Array, bounds, chunks, group_codes, members
 from spide_scverse._run.threads import largest_first
@@ -77,24 +80,24 @@ def _through_grid(sources: Array, mass: Array, targets: Array) -> Array:
     width, height = (high - corner).astype(int) + WINDOW
     grid, (niche, cell) = np.zeros((n_niches, width * height)), np.nonzero(mass.T != 0)
     for part in chunks(len(cell), CELLS_PER_CHUNK):
-        nodes, weights = _stencil(sources[cell[part]] - corner, height)
+        first_node = (niche[part] - niche[part.start]) * grid.shape[1]
+        nodes, weights = _stencil(sources.take(cell[part], 0) - corner, height, first_node)
         reached = grid[niche[part.start] : niche[part.stop - 1] + 1].ravel()
-        nodes += (niche[part, None] - niche[part.start]) * grid.shape[1]
-        reached += _by_point(nodes, weights, len(reached)).T @ mass[cell[part], niche[part]]
-    sums, by_node = np.empty((len(targets), n_niches)), np.ascontiguousarray(grid.T)
+        starts = np.arange(0, nodes.numel() + 1, WINDOW**2, dtype=np.int32)
+        spread = weights.double().numpy().ravel(), nodes.numpy().ravel(), starts
+        reached += sparse.csc_array(spread, (len(reached), len(nodes))) @ mass[cell[part], niche[part]]
+    sums, by_node = np.empty((len(targets), n_niches)), torch.from_numpy(grid.T.astype(np.float32, order="C"))
     for part in chunks(len(targets), CELLS_PER_CHUNK):
-        sums[part] = _by_point(*_stencil(targets[part] - corner, height), width * height) @ by_node
+        nodes, weights = _stencil(targets[part] - corner, height)
+        sums[part] = embedding_bag(nodes, by_node, mode="sum", per_sample_weights=weights).numpy()
     return sums * (2 * STEP**2 / np.pi)
 
 
-def _by_point(nodes: Array, weights: Array, n_nodes: int) -> sparse.csr_array:
-    starts = np.arange(0, nodes.size + 1, WINDOW**2, dtype=nodes.dtype)
-    return sparse.csr_array((weights.ravel(), nodes.ravel(), starts), shape=(len(nodes), n_nodes))
-
-
-def _stencil(position: Array, height: int) -> tuple[Array, Array]:
+def _stencil(position: Array, height: int, first_node: Array | int = 0) -> tuple[Tensor, Tensor]:
     """The grid nodes around each point and their half-variance Gaussian weights, both (points, WINDOW²)."""
-    first, offset = position.astype(np.int32), np.arange(WINDOW, dtype=np.int32)
-    along = np.exp(-((((position - first)[..., None] + (WINDOW // 2 - 1) - offset) * STEP) ** 2))
-    nodes = (first[:, :1] * int(height) + first[:, 1:]) + (offset[:, None] * int(height) + offset).ravel()
-    return nodes, np.einsum("ci,cj->cij", along[:, 0], along[:, 1]).reshape(len(position), -1)
+    first, offset = position.astype(int), torch.arange(WINDOW, dtype=torch.int32)
+    distance = torch.from_numpy(position - first).float()[..., None] + (WINDOW // 2 - 1 - offset)
+    along = distance.square_().mul_(-(STEP**2) / np.log(2)).exp2_()
+    corner = torch.from_numpy(first[:, 0] * height + first[:, 1] + first_node).int()
+    nodes = corner[:, None] + (offset[:, None] * int(height) + offset).flatten()
+    return nodes, (along[:, 0, :, None] * along[:, 1, None]).flatten(1)

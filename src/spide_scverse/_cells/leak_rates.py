@@ -49,11 +49,14 @@ class Receivers:
 
     @classmethod
     def of(cls, cell_type: int, cells: Array, unit: Array, stratum: Array, exposure: Array, counts: Array) -> Self:
-        centred = torch.from_numpy(exposure - group_means(stratum, exposure).astype(np.float32)[stratum])
+        centred = torch.from_numpy(exposure - group_means(stratum, exposure).astype(np.float32).take(stratum, 0))
         values = torch.from_numpy(counts).float()
         mean = values.mean(0).double().numpy()
         variance = values.square().mean(0).double().numpy() - mean**2 + 10 / len(cells)
         return cls(cell_type, cells, unit, centred, (centred.T @ centred).double().numpy(), values, mean, variance)
+
+    def rows_of(self, values: Array) -> Tensor:
+        return torch.from_numpy(values.take(self.cells, 0))
 
     def apart_from_own(self, profiles: Array, weight: Array) -> Array:
         """Profiles (..., genes) less the multiple of this type's own that they hold, since a cell's size gives that."""
@@ -62,23 +65,24 @@ class Receivers:
 
 def estimate_leakage(cohort: Cohort, transfer: Transfer, counts: Array, usable: Array, n_jobs: int) -> Leakage:
     """From the counts of some markers, in the order of the transfer's rows. Only `usable` cells are receivers."""
-    n_types, n_units, ones = len(cohort.types), len(cohort.study.units), np.ones(len(counts))
+    n_types, n_units = len(cohort.types), len(cohort.study.units)
     cell_type, unit, stratum = (codes[transfer.rows] for codes in (cohort.cell_type, cohort.unit, cohort.stratum))
-    largest = OUTLYING * (_so_manyth_largest(counts) + 1.0)
+    # In the patches' order, so that not even the rounding depends on that of the table.
+    order = np.concatenate([patch.rows for patch in transfer.patches])
+    largest = OUTLYING * (_so_manyth_largest(counts.take(order, 0)) + 1.0)
     counts = np.minimum(counts, np.minimum(largest, counts.max()).astype(counts.dtype))
     presence = np.eye(n_types, dtype=np.uint8)[cell_type]
-    exposure = np.hstack(
-        [transfer.received(presence, np.outer(on, np.ones(n_types)), ones, n_jobs) for on in np.eye(2)]
-    )
+    exposure = np.hstack([transfer.received(presence, np.outer(on, np.ones(n_types)), n_jobs) for on in np.eye(2)])
+    receivers = (order[own] for own in members(np.where(usable[transfer.rows], cell_type, -1)[order]))
     types = [
-        Receivers.of(k, cells, unit[cells], group_codes(stratum[cells]), exposure[cells], counts[cells])
-        for k, cells in enumerate(members(np.where(usable[transfer.rows], cell_type, -1)))
+        Receivers.of(k, cells, unit[cells], group_codes(stratum[cells]), exposure.take(cells, 0), counts.take(cells, 0))
+        for k, cells in enumerate(receivers)
         if len(cells) >= MIN_CELLS_PER_SOURCE * 2 * n_types
     ]
-    profiles = np.zeros((n_types, counts.shape[1]))
-    reach = np.zeros((n_types, 2 * n_types))
-    for k, cells in enumerate(members(cell_type)):
-        profiles[k], reach[k] = (values[cells].sum(0, float) / max(len(cells), 1) for values in (counts, exposure))
+    profiles, reach = (
+        np.stack([values.take(cells, 0).sum(0, float) / max(len(cells), 1) for cells in members(cell_type, n_types)])
+        for values in (counts, exposure)
+    )
     profiles, rates = np.tile(profiles, (2, 1)), np.zeros(2 * n_types)
     by_type, by_unit = np.ones(n_types), np.ones(n_units)
     moments = [(one.exposure.T @ one.counts).double().numpy() for one in types]
@@ -86,13 +90,12 @@ def estimate_leakage(cohort: Cohort, transfer: Transfer, counts: Array, usable: 
         rates, weights = _source_rates(types, moments, profiles, rates)
         if not rates.any():
             break
-        leaked = transfer.received(counts, rates.reshape(2, -1), ones, n_jobs)
-        own = [torch.from_numpy(leaked[one.cells]) for one in types]
-        by_type, by_unit = _factors(types, own, weights, rates[:, None] * profiles, (n_types, n_units))
-        for number, (one, values) in enumerate(zip(types, own, strict=True) if rounds_left else ()):
-            values *= torch.tensor(by_type[one.cell_type] * by_unit[one.unit, None], dtype=torch.float32)
-            left = (one.exposure.T @ values.neg_().add_(one.counts)).double().numpy()
-            moments[number] = left + one.gram @ (rates[:, None] * profiles)
+        leaked = transfer.received(counts, rates.reshape(2, -1), n_jobs)
+        by_type, by_unit = _factors(types, leaked, weights, rates[:, None] * profiles, (n_types, n_units))
+        for number, one in enumerate(types if rounds_left else ()):
+            factor = torch.tensor(by_type[one.cell_type] * by_unit[one.unit, None], dtype=torch.float32)
+            left = one.exposure.T @ one.rows_of(leaked).mul_(-factor).add_(one.counts)
+            moments[number] = left.double().numpy() + one.gram @ (rates[:, None] * profiles)
     from_each = (reach * rates).reshape(n_types, 2, n_types).sum(1) * by_type[:, None]
     return Leakage(rates.reshape(2, -1), by_type, by_unit, from_each)
 
@@ -130,14 +133,14 @@ def _source_rates(
 
 
 def _factors(
-    types: list[Receivers], leaked: list[Tensor], weights: list[Array], given: Array, shape: tuple[int, int]
+    types: list[Receivers], leaked: Array, weights: list[Array], given: Array, shape: tuple[int, int]
 ) -> tuple[Array, Array]:
     """How much more than `leaked` each type and each unit receives. `given` is per cell of each source."""
     found, expected = np.zeros(shape), np.zeros(shape)
-    for one, values, weight in zip(types, leaked, weights, strict=True):
+    for one, weight in zip(types, weights, strict=True):
         telling = torch.tensor(one.apart_from_own(given, weight) * weight, dtype=torch.float32)
         by_cell = one.exposure @ telling
-        for totals, of in ((found, one.counts), (expected, values)):
+        for totals, of in ((found, one.counts), (expected, one.rows_of(leaked))):
             totals[one.cell_type] = np.bincount(one.unit, torch.linalg.vecdot(of, by_cell), shape[1])
     expected = expected.clip(0)
     by_unit = _shrunk(found.sum(0), expected.sum(0))

@@ -1,5 +1,6 @@
 """Cells of one stratum with all but the same columns have the same mean, so their sum says all that they do of it."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,9 +10,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from spide_scverse._arrays import Array, group_codes, group_means, per_group
-from spide_scverse._cells.block import LOG2_MEAN_LIMIT, Block
+from spide_scverse._cells.block import LOG2_MEAN_LIMIT, Block, Run, Terms
 from spide_scverse._cells.cell_model import CellDesign, Coefficients
-from spide_scverse._cells.evidence import Tiles
 
 # In log depth, or in SD of a covariate. What is left within a pool adds under 0.001 to the dispersion.
 WIDTH = 0.1
@@ -21,10 +21,9 @@ MIN_CELLS_PER_POOL = 3
 
 @dataclass(frozen=True)
 class Pools:
-    cells: Tiles
     design: CellDesign
     sizes: Tensor  # (slabs, length, 1)
-    slot: Tensor  # for each slot of the cells' slabs, that of its pool, or one beyond them all for the padding
+    of_slot: Tensor  # (the cells' slabs, length): the slot of each cell's pool
 
     @classmethod
     def of(cls, columns: Array, stratum: Array, unit: Array, design: CellDesign) -> Self | None:
@@ -34,24 +33,26 @@ class Pools:
         own = CellDesign.of(
             group_means(pool, columns), per_group(pool, stratum), per_group(pool, unit), design.unit.device
         )
-        slots = np.append(np.flatnonzero(own.slabs.item <= pool.max())[pool], own.slabs.item.size)
-        sizes, slot = own.slabs.lay_out(np.bincount(pool)[:, None]).float(), slots[design.slabs.item.ravel()]
-        return cls(Tiles.of(pool, stratum, design), own, sizes, torch.as_tensor(slot, device=sizes.device))
+        return cls(own, own.slabs.lay_out(np.bincount(pool)[:, None]).float(), own.slabs.slots_for(design.slabs, pool))
 
     def means(self, block: Block) -> Block:
-        sums = [self.cells.sums(block.counts[..., some].float().contiguous())[0] for some in block.parts(block.n_genes)]
-        return Block(self.design, torch.cat(sums, -1).div_(self.sizes.clamp_min(1)), block.totals, sizes=self.sizes)
+        sums = self.sizes.new_zeros((self.sizes.numel() + 1, block.n_genes))
+        scratch = block.scratch(1, lambda one: (one[0], one[0].flatten(0, 1)))
+        for run, pool, (counts, by_slot) in zip(block.runs, block.split(self.of_slot), scratch, strict=True):
+            counts.copy_(run.counts)
+            sums.index_add_(0, pool.flatten(), by_slot)
+        means = sums[:-1].unflatten(0, self.sizes.shape[:2]).div_(self.sizes.clamp_min(1))
+        return Block(self.design, means, block.totals, sizes=self.sizes)
 
-    def cell_terms(self, block: Block, at: Coefficients, cells: Tensor) -> None:
-        """Fill in the cells' weights, their residuals, and any part of those that leaked in, at their pools' means."""
+    def linearise(self, block: Block, at: Coefficients, into: Iterable[Terms]) -> Iterator[Run]:
+        """As the block of cells would, but at their pools' means."""
         stratum, columns = self.design.slabs.group, self.design.columns[1:].permute(1, 2, 0)
-        log_mean = at.intercepts[stratum, None] + columns.double() @ at.slopes
-        mean = log_mean.div_(np.log(2)).clamp_max_(LOG2_MEAN_LIMIT).exp2_()
-        # A stratum with no counts says nothing of slopes.
-        damping = (block.totals > 0)[stratum, None] / (1 + at.dispersion * mean)
-        weight, damping = (pad(values.flatten(0, 1).float(), (0, 0, 0, 1)) for values in (mean * damping, damping))
-        torch.index_select(damping, 0, self.slot, out=cells[0].flatten(0, 1))
-        for term, counts in zip(cells[1:], (block.counts, block.leaked), strict=False):
-            term.copy_(counts).mul_(cells[0])
-        torch.index_select(weight, 0, self.slot, out=cells[0].flatten(0, 1))
-        cells[1] -= cells[0]
+        log_mean = torch.baddbmm(
+            at.intercepts.float()[stratum, None], columns, at.slopes.float().expand(len(stratum), -1, -1)
+        )
+        mean = pad(log_mean.div_(np.log(2)).clamp_max_(LOG2_MEAN_LIMIT).exp2_().flatten(0, 1), (0, 0, 0, 1))
+        dispersion, one = at.dispersion.float(), mean.new_ones(())
+        for run, pool, terms in zip(block.runs, block.split(self.of_slot), into, strict=True):
+            torch.index_select(mean, 0, pool.flatten(), out=terms.weight.flatten(0, 1))
+            terms.from_means(run.counts, dispersion, one)
+            yield run

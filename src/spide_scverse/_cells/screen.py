@@ -4,14 +4,12 @@ A class is a model gene, so a gene's class depends on that gene alone. The score
 number of niches per cell, where an information matrix costs its square.
 """
 
-from dataclasses import dataclass, replace
-from operator import itemgetter
+from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from spide_scverse._arrays import each_field, join
 from spide_scverse._cells.block import Block, Terms
 from spide_scverse._cells.cell_model import CellDesign, Coefficients
 from spide_scverse._cells.evidence import INTERCEPT_RIDGE, NUISANCE_RIDGE, OwnShare, Tiles
@@ -74,8 +72,9 @@ class GeneClass:
     responses: Tensor  # (2, units, niches, genes): the weighted slopes, and their correction
 
     def slopes_of(self, kept: Tensor) -> Self:
-        """Some of the genes, without the correction."""
-        return type(self)(self.genes[kept], self.information, self.scale[..., kept], self.responses[:1, ..., kept])
+        """Some of the genes, by their positions in the class, without the correction."""
+        scale, slopes = (_of_genes(values, kept) for values in (self.scale, self.responses[:1]))
+        return type(self)(self.genes[kept], self.information, scale, slopes)
 
 
 @dataclass(frozen=True)
@@ -87,29 +86,34 @@ class GeneSums:
     tile_residuals: Tensor  # (2 or 1, tile slabs, length, genes): likewise
     tile_variance: Tensor  # (genes,)
 
-    @classmethod
-    def of(cls, block: Block, tiles: Tiles, cells: Tensor) -> Self:
-        """`cells` are the `cell_terms` of the fit without the niches."""
-        design, (weight, *residuals) = block.design, (tiles.sums(values)[0] for values in cells)
-        totals = tiles.slabs.total(weight.sum(1)).nan_to_num_(0) * (block.totals > 0)
-        scores = weight.new_zeros((2, design.n_units, design.n_slopes, block.n_genes))
-        for score, residual in zip(scores, cells[1:], strict=False):
-            score.index_add_(0, design.unit[design.slabs.group], design.columns[1:].transpose(0, 1) @ residual)
-        return cls(totals, scores, torch.stack(residuals), tiles.variance(weight, residuals[0], totals).nan_to_num(0))
-
 
 def gene_sums(
-    block: Block, pools: Pools | None, at: Coefficients, designs: list[CellDesign], tiles: list[Tiles], most_genes: int
+    block: Block, pools: Pools | None, at: Coefficients, designs: list[CellDesign], tiles: list[Tiles]
 ) -> list[GeneSums]:
-    """At each bandwidth, from the block and the fit without the niches."""
-    parts, spans, n_terms = [], block.parts(most_genes), 2 if block.leaked is None else 3
-    memory = block.design.columns.new_empty(n_terms * block[spans[-1]].counts.numel())
-    for genes in spans:
-        some = block[genes]
-        cells = memory[: n_terms * some.counts.numel()].view(n_terms, *some.counts.shape)
-        (pools.cell_terms if pools else _cell_terms)(some, each_field(at, itemgetter((..., genes))), cells)
-        parts.append([GeneSums.of(replace(some, design=d), t, cells) for d, t in zip(designs, tiles, strict=True)])
-    return [join(of_bandwidth, torch.cat, -1) for of_bandwidth in zip(*parts, strict=True)]
+    """At each bandwidth, from one pass over the block at the fit without the niches."""
+    cells, n_terms, zeros = block.design, 2 if block.leaked is None else 3, block.design.columns.new_zeros
+    scores = [zeros((2, cells.n_units, design.n_slopes, block.n_genes)) for design in designs]
+    in_tiles = [zeros((n_terms, own.slabs.item.size + 1, block.n_genes)) for own in tiles]
+    # A stratum with no counts says nothing of slopes.
+    has_counts = (block.totals > 0).float()
+    into, summed = zip(*block.scratch(4, lambda four: (Terms(four[3], four[1], four[0]), four[:n_terms])), strict=True)
+    runs = pools.linearise(block, at, into) if pools else block.linearise(at, into)
+    for run, terms, values, unit in zip(runs, into, summed, block.split(cells.unit[cells.slabs.group]), strict=True):
+        if block.leaked is not None:
+            values[2].copy_(block.leaked[run.slabs]).div_(terms.inflation).mul_(has_counts[run.stratum, None])
+        for design, own, by_unit, by_tile in zip(designs, tiles, scores, in_tiles, strict=True):
+            columns, tile = design.columns[1:, run.slabs].transpose(0, 1), own.of_slot[run.slabs].flatten()
+            for totals, residuals in zip(by_unit, values[1:], strict=False):
+                totals.index_add_(0, unit, columns @ residuals)
+            for totals, by_slot in zip(by_tile, values.flatten(1, 2), strict=True):
+                totals.index_add_(0, tile, by_slot)
+
+    def finished(own: Tiles, by_unit: Tensor, by_tile: Tensor) -> GeneSums:
+        by_tile = by_tile[:, :-1].unflatten(1, own.slabs.item.shape)
+        weights = own.slabs.total(by_tile[0].sum(1)).nan_to_num_(0).mul_(has_counts)
+        return GeneSums(weights, by_unit, by_tile[1:], own.variance(*by_tile[:2], weights).nan_to_num(0))
+
+    return list(map(finished, tiles, scores, in_tiles, strict=True))
 
 
 def class_evidence(design: CellDesign, tiles: Tiles, sums: GeneSums, n_niches: int, own: OwnShare) -> list[GeneClass]:
@@ -125,9 +129,9 @@ def class_evidence(design: CellDesign, tiles: Tiles, sums: GeneSums, n_niches: i
     share, trust = own.by_unit.T, (ratio > 0) / (1 + excess).clamp_min(0.1)
     factors = torch.stack([trust * share, trust * share * (share / own.overall - 1), trust * share**2 * ratio]).float()
 
-    by_gene, unit_of_slab = (factors, sums.scores, sums.tile_residuals), design.unit[tiles.slabs.group]
-    parts = (values.gather(-1, order.expand_as(values)).split(sizes, -1) for values in by_gene)
-    for number, (genes, factor, score, residuals) in enumerate(zip(order.split(sizes), *parts, strict=True)):
+    by_gene, unit_of_slab = (factors, sums.scores, *sums.tile_residuals), design.unit[tiles.slabs.group]
+    parts = (_of_genes(values, order).split(sizes, -1) for values in by_gene)
+    for number, (genes, factor, score, *residuals) in enumerate(zip(order.split(sizes), *parts, strict=True)):
         score = score.contiguous()
         for whole, residual in zip(score, residuals, strict=False):
             whole.index_add_(0, unit_of_slab, models.taken_up[number] @ residual, alpha=-1)
@@ -138,16 +142,9 @@ def class_evidence(design: CellDesign, tiles: Tiles, sums: GeneSums, n_niches: i
     return classes
 
 
-def _cell_terms(block: Block, at: Coefficients, cells: Tensor) -> None:
-    """Fill in each cell's weight, its residual, and any part of that which leaked in."""
-    terms = list(
-        map(Terms, block.scratch(1, lambda one: one[0]), block.split(cells[1]), block.split(cells[0]), strict=True)
-    )
-    # A stratum with no counts says nothing of slopes.
-    has_counts = (block.totals > 0)[:, None].float()
-    for run, own in zip(block.linearise(at, terms), terms, strict=True):
-        if block.leaked is not None:
-            cells[2, run.slabs].copy_(block.leaked[run.slabs]).div_(own.inflation).mul_(has_counts[run.stratum])
+def _of_genes(values: Tensor, genes: Tensor) -> Tensor:
+    """Torch picks from the last axis several times as quickly if there is only one other."""
+    return values.flatten(0, -2).index_select(1, genes).view(*values.shape[:-1], len(genes))
 
 
 def _nearest_power(values: Tensor, base: float) -> Tensor:

@@ -51,6 +51,11 @@ class Slabs:
         padded[self.item == len(values)] = 0
         return torch.as_tensor(padded, device=self.group.device)
 
+    def slots_for(self, members: Self, item: Array) -> Tensor:
+        """For each slot of some `members` of these items, the slot of its `item`. Padding gets one beyond them all."""
+        slots = np.append(np.flatnonzero(self.item <= item.max())[item], self.item.size)
+        return torch.as_tensor(slots[members.item], device=self.group.device)
+
     def runs(self, width: int) -> list[slice]:
         """Slices of slabs to work on at once, when each item has `width` values."""
         return chunks(len(self.item), RUN_ELEMENTS[self.group.device.type] // (self.item.shape[1] * max(width, 1)))

@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from spide_scverse._arrays import Array
+from spide_scverse._arrays import Array, membership
 from spide_scverse._model import Counts
+
+type Piece = Array | sparse.csr_array
 
 
 def libraries(counts: Counts, is_gene: Array) -> Array:
@@ -33,8 +35,8 @@ def libraries_and_totals(
     """With the total counts (groups, genes), and whether each section has each gene. A negative code is none."""
     seen = np.zeros((section.max() + 2, counts.shape[1]), bool)
 
-    def add_up(cells: slice, genes: slice, piece: sparse.csr_array) -> tuple[Any, ...]:
-        piece = sparse.csr_array((piece.data.astype(float), piece.indices, piece.indptr), piece.shape)
+    def add_up(cells: slice, genes: slice, piece: Piece) -> tuple[Any, ...]:
+        piece = _in_float64(piece)
         sizes = _magnitudes(piece)
         sums = _group_sums(piece, group[cells]), _group_sums(sizes, section[cells])
         return cells, genes, sizes @ is_gene[genes].astype(float), *sums
@@ -50,30 +52,52 @@ def libraries_and_totals(
 def depths_and_detection(counts: Counts, cell_type: Array, gene_weights: Array) -> tuple[Array, Array, Array]:
     """Each cell's counts weighted by its type's `gene_weights`; each type's totals; and its cells with a count."""
 
-    def add_up(cells: slice, genes: slice, piece: sparse.csr_array) -> tuple[slice, slice, Array, Array]:
-        weights = gene_weights[:, genes]
-        # Each type gets columns of its own, so one product weights them all.
-        column = (cell_type[cells] % (len(weights) + 1) * piece.shape[1]).astype(piece.indices.dtype)
-        column = column.repeat(np.diff(piece.indptr)) + piece.indices
-        width = weights.size + piece.shape[1]
-        by_type = sparse.csr_array((np.abs(piece.data, dtype=float), column, piece.indptr), (piece.shape[0], width))
-        sums, totals = by_type @ np.append(weights, np.zeros(piece.shape[1])), by_type.sum(0)
-        by_type.data.fill(1)
-        return cells, genes, sums, np.stack([totals, by_type.sum(0)])[:, : weights.size].reshape(2, *weights.shape)
+    weights = np.vstack([gene_weights, np.zeros(counts.shape[1])])
+    cell_type = cell_type % len(weights)
 
-    depth, by_gene = np.zeros(counts.shape[0]), np.zeros((2, *gene_weights.shape))
-    for cells, genes, sums, of_piece in counts.map(add_up):
+    def add_up(cells: slice, genes: slice, piece: Piece) -> tuple[Any, ...]:
+        by_type = _sparse_by_type if sparse.issparse(piece) else _dense_by_type
+        return cells, genes, *by_type(_magnitudes(_in_float64(piece)), cell_type[cells], weights[:, genes])
+
+    depth, (totals, n_detected) = np.zeros(counts.shape[0]), np.zeros((2, *weights.shape))
+    for cells, genes, sums, of_piece, detected in counts.map(add_up):
         depth[cells] += sums
-        by_gene[..., genes] += of_piece
-    return depth, by_gene[0], by_gene[1]
+        totals[:, genes] += of_piece
+        n_detected[:, genes] += detected
+    return depth, totals[:-1], n_detected[:-1]
 
 
-def _magnitudes(piece: sparse.csr_array) -> sparse.csr_array:
+def _dense_by_type(piece: Array, cell_type: Array, weights: Array) -> tuple[Array, ...]:
+    of_type = membership(cell_type, len(weights))
+    depth, totals = np.vecdot(piece, weights[cell_type]), of_type @ piece
+    return depth, totals, of_type @ np.greater(piece, 0, out=piece)
+
+
+def _sparse_by_type(piece: sparse.csr_array, cell_type: Array, weights: Array) -> tuple[Array, ...]:
+    """Each type gets columns of its own, so one product weights them all."""
+    column = (cell_type * piece.shape[1]).astype(piece.indices.dtype).repeat(np.diff(piece.indptr)) + piece.indices
+    by_type = sparse.csr_array((piece.data, column, piece.indptr), (piece.shape[0], weights.size))
+    depth, totals = by_type @ weights.ravel(), by_type.sum(0)
+    by_type.data.fill(1)
+    return depth, totals.reshape(weights.shape), by_type.sum(0).reshape(weights.shape)
+
+
+def _in_float64(piece: Piece) -> Piece:
+    """With values of its own. Scipy's `astype` would copy the positions too."""
+    if isinstance(piece, np.ndarray):
+        return piece.astype(float)
+    return sparse.csr_array((piece.data.astype(float), piece.indices, piece.indptr), piece.shape)
+
+
+def _magnitudes(piece: Piece) -> Piece:
     """Scaled values, which least squares takes, count towards a library by their size."""
-    return abs(piece) if piece.data.min(initial=0) < 0 else piece
+    return abs(piece) if (piece.data if sparse.issparse(piece) else piece).min(initial=0) < 0 else piece
 
 
-def _group_sums(piece: sparse.csr_array, group: Array) -> tuple[Array, Array]:
+def _group_sums(piece: Piece, group: Array) -> tuple[Array, Array]:
+    if isinstance(piece, np.ndarray):
+        present, group = np.unique(group, return_inverse=True)
+        return present, membership(group) @ piece
     if (np.diff(group) < 0).any():
         order = group.argsort(kind="stable")
         piece, group = piece[order], group[order]

@@ -14,6 +14,7 @@ from torch.nn.functional import embedding_bag
 
 from spide_scverse._arrays import Array, by_group, group_codes, per_group, stable_order
 from spide_scverse._model import Cohort
+from spide_scverse._run.device import empty_batch
 from spide_scverse._run.threads import largest_first, torch_threads
 
 # More than touch a cell in a plane.
@@ -32,11 +33,11 @@ GENE_STEP = 32
 class Patch:
     """Some whole sections. A pair is a node of the grid with a cell type that lies around it."""
 
-    rows: Array  # (cells,): positions in the cohort
+    rows: Array  # (cells,): positions in the transfer's rows, with neighbours close together
     cell_type: Array  # (cells,)
     source: Tensor  # (draws,): what each cell in turn draws on: its neighbours of other types, then its nine pairs
     source_start: Tensor  # (cells,)
-    source_weight: Array  # (draws,)
+    source_weight: Tensor  # (draws,)
     source_type: Array  # (draws,): the neighbour's, or -1 for a pair
     node: Tensor  # (pairs,), ascending
     node_start: Tensor  # (nodes,)
@@ -64,7 +65,7 @@ class Patch:
             cell_type,
             source=torch.from_numpy(source),
             source_start=torch.from_numpy(used.searchsorted(np.arange(len(xy)) * weights.shape[1])).int(),
-            source_weight=weights.take(used),
+            source_weight=torch.from_numpy(weights.take(used)),
             source_type=np.append(cell_type, -1).astype(np.int16).take(source, mode="clip"),
             node=torch.tensor(node_of_pair, dtype=torch.int32),
             node_start=torch.tensor(node_of_pair.searchsorted(np.arange(node.max() + 1))).int(),
@@ -73,25 +74,26 @@ class Patch:
             giver_weight=torch.tensor(spread.data, dtype=torch.float32),
         )
 
-    def received(self, counts: Array, rates: Array, factor: Array) -> Iterator[tuple[slice, Tensor]]:
-        """What each cell gets of some genes at a time, at the givers' rates (2, types) times its own factor."""
+    def received(self, counts: Array, rates: Array, factor: Array | None) -> Iterator[tuple[slice, Tensor]]:
+        """What each cell gets of some genes at a time, at the givers' rates (2, types) times any factor of its own."""
         near_rate, far_rate = (
             np.append(rates[0], 1).astype(np.float32),
             torch.from_numpy(rates[1, self.cell_type]).float(),
         )
-        n_cells, giver_weight = len(counts), self.giver_weight * far_rate.index_select(0, self.giver)
-        own_factor = factor.astype(np.float32).repeat(np.diff(self.source_start.numpy(), append=len(self.source)))
-        weights = torch.from_numpy(self.source_weight * near_rate.take(self.source_type) * own_factor)
+        n_cells, giver_weight = len(self.rows), self.giver_weight * far_rate.index_select(0, self.giver)
+        weights = torch.from_numpy(near_rate.take(self.source_type)).mul_(self.source_weight)
+        own_factor = None if factor is None else torch.from_numpy(factor[self.rows, None]).float()
         width = GENE_STEP * max(PATCH_ELEMENTS // n_cells // GENE_STEP, 1)
         pairs = torch.arange(len(self.node), dtype=torch.int32)
         for first in range(0, counts.shape[1], width):
             genes = slice(first, min(first + width, counts.shape[1]))
             table = weights.new_empty((n_cells + len(self.node), genes.stop - genes.start))
-            table[:n_cells] = torch.from_numpy(counts[:, genes])
+            table[:n_cells] = torch.from_numpy(counts[self.rows, genes])
             by_pair = embedding_bag(self.giver, table, self.giver_start, mode="sum", per_sample_weights=giver_weight)
             by_node = embedding_bag(pairs, by_pair, self.node_start, mode="sum")
             torch.index_select(by_node, 0, self.node, out=table[n_cells:]).sub_(by_pair)
-            yield genes, embedding_bag(self.source, table, self.source_start, mode="sum", per_sample_weights=weights)
+            found = embedding_bag(self.source, table, self.source_start, mode="sum", per_sample_weights=weights)
+            yield genes, found if own_factor is None else found.mul_(own_factor)
 
 
 @dataclass(frozen=True)
@@ -99,33 +101,33 @@ class Transfer:
     """The cells of the sections that the study uses, in patches."""
 
     patches: list[Patch]
-    rows: Array  # (cells,): their positions in the cohort, patch after patch
-    position: Array  # (the cohort's cells,): where each is in `rows`
+    rows: Array  # (cells,): their ascending positions in the cohort
 
     @classmethod
     def of(cls, cohort: Cohort, receives: Array, n_jobs: int) -> Self:
-        xy, section = cohort.xy, cohort.section
-        rows = np.flatnonzero(np.isin(section, section[cohort.unit >= 0]))
-        strip = group_codes(section[rows], (xy[rows, 0] // (4 * GRID_UM)).astype(int))
-        rows = rows[by_group(strip, stable_order(xy[rows, 1], xy[rows, 0]))]
-        sizes = np.bincount(section[rows])
-        patch = ((np.cumsum(sizes) - sizes) // PATCH_CELLS)[section[rows]]
+        rows = np.flatnonzero(np.isin(cohort.section, cohort.section[cohort.unit >= 0]))
+        xy, section, cell_type, receives = (
+            v.take(rows, 0) for v in (cohort.xy, cohort.section, cohort.cell_type, receives)
+        )
+        strip = group_codes(section, (xy[:, 0] // (4 * GRID_UM)).astype(int))
+        order, sizes = by_group(strip, stable_order(xy[:, 1], xy[:, 0])), np.bincount(section)
+        patch = ((np.cumsum(sizes) - sizes) // PATCH_CELLS)[section[order]]
 
         def make(own: Array) -> Patch:
-            return Patch.of(own, xy[own], section[own] - section[own[0]], cohort.cell_type[own], receives[own])
+            return Patch.of(own, xy.take(own, 0), section[own] - section[own[0]], cell_type[own], receives[own])
 
-        position = np.zeros(len(section), int)
-        position[rows] = np.arange(len(rows))
-        return cls(largest_first(make, np.split(rows, np.flatnonzero(np.diff(patch)) + 1), n_jobs), rows, position)
+        return cls(largest_first(make, np.split(order, np.flatnonzero(np.diff(patch)) + 1), n_jobs), rows)
 
-    def received(self, counts: Array, rates: Array, factor: Array, n_jobs: int, dtype: Any = np.float32) -> Array:
-        """The counts that leaked into each cell. `counts` and `factor` are in the order of `rows`, as the result is."""
-        leaked = np.empty(counts.shape, dtype)
+    def received(
+        self, counts: Array, rates: Array, n_jobs: int, factor: Array | None = None, dtype: Any = np.float32
+    ) -> Array:
+        """The counts that leaked into each of the `rows`, from their own `counts` and `factor`."""
+        leaked = empty_batch(counts.shape, dtype)
+        kind = torch.from_numpy(leaked).dtype
 
         def fill(patch: Patch) -> None:
-            cells = slice(self.position[patch.rows[0]], self.position[patch.rows[-1]] + 1)
-            for genes, values in patch.received(counts[cells], rates, factor[cells]):
-                torch.from_numpy(leaked[cells, genes]).copy_(values.clamp_max_(float(np.finfo(dtype).max)))
+            for genes, values in patch.received(counts, rates, factor):
+                leaked[patch.rows, genes] = values.clamp_max_(torch.finfo(kind).max).to(kind).numpy()
 
         with torch_threads(n_jobs) as workers:
             list(workers.map(fill, self.patches))

@@ -10,12 +10,17 @@ import zarr
 from scipy import sparse
 
 from spide_scverse._arrays import Array, chunks, take
+from spide_scverse._model import Counts
+from spide_scverse._run.device import empty_batch
 from spide_scverse._run.threads import in_threads
 
 # Pieces of a few MB stay in a CPU's cache. Lazy ones are larger, since each read has a fixed cost.
 CHUNK_ELEMENTS = 2**21
 LAZY_ELEMENTS = 2**23
+HELD_ELEMENTS = 2**19
 MIN_CHUNK_GENES = 16
+# Sparser counts are quicker to pass over as they are. The bytes are half of what a batch of the scheduler's takes.
+MIN_HELD_DENSITY, MAX_HELD_BYTES = 0.08, 2**28
 # Below this share of a piece's genes, it is quicker to pick them out before they are made dense.
 FEW_GENES = 0.1
 # Intensities are read as multiples of this, so that their sums are exact and do not depend on the order of the genes.
@@ -30,6 +35,7 @@ class CountReader:
     needs_tidying: bool = False  # it stores a zero, or a position twice
     ignored: Array | None = None  # (genes,): columns that are read as zero, whatever they hold
     unit: Array | None = None  # (genes,): for intensities, the value that is read as one count
+    density: float = 1  # the share of the values that are not zero
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -58,7 +64,7 @@ class CountReader:
         return in_threads(apply, self._spans(), self.n_jobs)
 
     def read(self, cells: Array, genes: Array) -> Array:
-        dense, order = np.empty((len(cells), len(genes)), self.dtype), np.argsort(cells)
+        dense, order = empty_batch((len(cells), len(genes)), self.dtype), np.argsort(cells)
         rows = cells[order]
 
         def fill(span: slice, gene_span: slice, piece: sparse.csr_array) -> None:
@@ -72,6 +78,13 @@ class CountReader:
         for _ in self.map(fill):
             pass
         return dense
+
+    def held(self) -> Counts:
+        """Made dense once for all the passes of a fit, where that is quicker and takes little memory."""
+        n_cells, n_genes = self.shape
+        if self.is_lazy or self.density < MIN_HELD_DENSITY or n_cells * n_genes * self.dtype.itemsize > MAX_HELD_BYTES:
+            return self
+        return HeldCounts(self.read(np.arange(n_cells), np.arange(n_genes)), self.n_jobs)
 
     def _spans(self) -> list[tuple[slice, slice]]:
         """Cut along the axis that is cheap to cut."""
@@ -102,6 +115,30 @@ class CountReader:
             piece.data, piece.indices, piece.indptr = matrix.data[stored], matrix.indices[stored], starts - starts[0]
             return piece
         return matrix[:, genes] if getattr(matrix, "format", None) == "csc" else matrix[cells]
+
+
+@dataclass(frozen=True)
+class HeldCounts:
+    values: Array
+    n_jobs: int
+    is_lazy: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.values.dtype
+
+    def map[Result](self, function: Callable[[slice, slice, Array], Result]) -> Iterator[Result]:
+        (n_cells, n_genes), genes = self.shape, slice(0, self.shape[1])
+        spans = chunks(n_cells, HELD_ELEMENTS // n_genes)
+        return in_threads(lambda cells: function(cells, genes, self.values[cells]), spans, self.n_jobs)
+
+    def read(self, cells: Array, genes: Array) -> Array:
+        values = take(self.values, genes, 1)
+        return values if np.array_equal(cells, np.arange(len(values))) else values[cells]
 
 
 def _in_units(piece: sparse.csr_array, unit: Array) -> sparse.csr_array:

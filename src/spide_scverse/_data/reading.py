@@ -78,7 +78,7 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int, is_ne
 
     counts, is_normalised = read_values(adata, settings, n_jobs)
     cohort = Cohort(
-        counts=counts,
+        counts=counts.held() if is_new else counts,
         is_normalised=is_normalised,
         genes=features.names,
         is_gene=features.is_gene,
@@ -96,7 +96,7 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int, is_ne
         covariates=design.covariates,
         study=study,
         weights=typing.weights,
-        units_of_genes=getattr(counts, "unit", None),
+        units_of_genes=counts.unit,
     )
     untyped = (
         f"no value in obs[{info.cluster_key!r}]"

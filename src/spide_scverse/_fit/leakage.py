@@ -67,12 +67,11 @@ class CountSource:
             rows = np.unique(np.concatenate(list({id(cells): cells for cells, _ in selections}.values())))
             batch: tuple[Array, ...] = (self.counts.read(rows, genes),)
         else:
-            counts = self.counts.read(transfer.rows, genes)
-            batch = counts, transfer.received(counts, self.rates, self.factor, self.n_jobs, self._leaked_type)
-        return [
-            Piece(batch, transfer.position[cells] if transfer else rows.searchsorted(cells), genes.searchsorted(some))
-            for cells, some in selections
-        ]
+            counts = self.counts.read(rows := transfer.rows, genes)
+            batch = counts, transfer.received(counts, self.rates, self.n_jobs, self.factor, self._leaked_type)
+        position = np.zeros(self.counts.shape[0], int)
+        position[rows] = np.arange(len(rows))
+        return [Piece(batch, position[cells], genes.searchsorted(some)) for cells, some in selections]
 
 
 def with_leakage(cohort: Cohort, plan: Plan, settings: Settings, n_jobs: int) -> Plan:

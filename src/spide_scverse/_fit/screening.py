@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import itemgetter
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -82,7 +81,7 @@ def first_look(context: Context, start: WithoutNiches, shared: Shared) -> Iterat
     designs = [context.cell_design(bandwidth, cells.stratum) for bandwidth in range(len(cells.niches))]
     tiles = [Tiles.of(cells.tiles(bandwidth), cells.stratum, design) for bandwidth, design in enumerate(designs)]
     own = OwnShare.of(genes.totals, genes.leaked_totals, context.device)
-    by_bandwidth = gene_sums(start.block, start.pools, fit, designs, tiles, context.block_size)
+    by_bandwidth = gene_sums(start.block, start.pools, fit, designs, tiles)
     of_genes = GeneFit(converged, fit.dispersion, torch.ones_like(fit.dispersion))
     for bandwidth, design in enumerate(designs):
         sums = by_bandwidth.pop(0)
@@ -90,10 +89,8 @@ def first_look(context: Context, start: WithoutNiches, shared: Shared) -> Iterat
         classes = [replace(one, information=context.coupled(one.information)) for one in classes]
         unit_designs = context.unit_designs(bandwidth)
         if shared.variances is None:
-            # By brightness, so that every so-manyth gene spans the range, whatever the panel's order.
-            pilot = np.asarray(shared.pilot)
-            in_order = context.tensor(pilot[np.square(genes.totals[:, pilot]).sum(0).argsort()])
-            variance = variance_by_class(classes, unit_designs[0], in_order[of_genes.converged[in_order]])
+            pilot = context.tensor(shared.pilot)
+            variance = variance_by_class(classes, unit_designs[0], pilot[converged[pilot]])
         else:
             variance = context.tensor(shared.variances[bandwidth, 1:])
         yield FirstLook(Classes.weighed(classes, variance), sums.tile_variance, of_genes, unit_designs, variance)

@@ -6,7 +6,6 @@ from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from spide_scverse._arrays import Array
 from spide_scverse._model.niche import Niche
@@ -25,11 +24,11 @@ class Counts(Protocol):
     def is_lazy(self) -> bool:
         """Whether a copy of the source carries no counts, only the way to them."""
 
-    def map[Result](self, function: Callable[[slice, slice, sparse.csr_array], Result]) -> Iterator[Result]:
-        """Apply a function to the cells, genes and counts of pieces that cover the matrix once."""
+    def map[Result](self, function: Callable[[slice, slice, Any], Result]) -> Iterator[Result]:
+        """Apply a function to the cells, genes and counts of pieces that cover the matrix once, dense or CSR."""
 
     def read(self, cells: Array, genes: Array) -> Array:
-        """The dense counts of some cells and ascending genes, in one pass."""
+        """The dense counts of some cells and ascending genes, in one pass. They may be a view."""
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,11 @@ class Estimates:
     def at(self, *where: Any) -> Estimates:
         return Estimates(**{field.name: getattr(self, field.name)[where] for field in fields(Estimates)})
 
+    def picked(self, *where: Array | int) -> Estimates:
+        """As `at`, but several times as quick, for positions along every axis."""
+        flat = np.ravel_multi_index(where, self.estimate.shape)  # type: ignore[arg-type]
+        return Estimates(**{field.name: getattr(self, field.name).take(flat) for field in fields(Estimates)})
+
 
 @dataclass(frozen=True)
 class Leakage:

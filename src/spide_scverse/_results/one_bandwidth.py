@@ -53,7 +53,7 @@ class BandwidthTest:
                 "tail_df": _tail_df(fit, row, bandwidth, niche),
                 "background": genes.background[row],
             }
-            found, unseen = genes.at(row, self.contrast, self.bandwidth, niche), unseen_leakage(fit, self.contrast)
+            found, unseen = genes.picked(row, self.contrast, self.bandwidth, niche), unseen_leakage(fit, self.contrast)
             shared, variance = np.zeros((2, len(row)))
             if fit.niches[fit.kinds[kind].argmax()].kind == "ligand":
                 shared, variance = shared_slopes(fit, row, self.contrast, self.bandwidth, niche)

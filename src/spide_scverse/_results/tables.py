@@ -51,7 +51,7 @@ def _triplets(fit: Fit, test: ContrastTest) -> pd.DataFrame:
         error[chosen], half_width[chosen] = one.errors(*triplets, ALPHA / n_tried[chosen])
     agrees = np.stack([one.estimate[row, niche] * centred > 0 for one in test.bandwidths], -1)
 
-    pair = index, contrast, bandwidth, niche
+    pair, found = (index, contrast, bandwidth, niche), genes.picked(row, contrast, bandwidth, niche)
     scale, sd = fit.contrasts["scale"].iloc[contrast], fit.index.niche_sd[index, bandwidth, niche]
     reference_arm, other_arm = fit.arms[contrast]
     compared = reference_arm | other_arm | ~other_arm.any()
@@ -66,7 +66,7 @@ def _triplets(fit: Fit, test: ContrastTest) -> pd.DataFrame:
             per_sd / sd,
             error / scale / sd,
             half_width / scale / sd,
-            genes.df[row, contrast, bandwidth, niche],
+            found.df,
             pvalue,
             test.triplets.qvalue[row, niche],
             estimate_per_sd=per_sd,
@@ -89,7 +89,7 @@ def _triplets(fit: Fit, test: ContrastTest) -> pd.DataFrame:
             "n_other": np.minimum(fit.index.n_other[pair], fit.measured_patients(other_arm)[row]),
             "niche_shift": fit.index.niche_shift[pair],
         }
-    columns |= leak_columns(fit, genes.at(row, contrast, bandwidth, niche), genes.leaked_share[row], scale * sd)
+    columns |= leak_columns(fit, found, genes.leaked_share[row], scale * sd)
     return pd.DataFrame(columns | source_columns(fit, row, niche), copy=False)
 
 

@@ -1,12 +1,17 @@
 """What depends on the hardware: the choice of a GPU, precision, and the size of a block of genes."""
 
+import math
 import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 
+import numpy as np
 import torch
+from numpy.typing import DTypeLike
+
+from spide_scverse._arrays import Array
 
 # Narrower blocks are all overhead, and wider ones gain nothing.
 MIN_BLOCK_GENES = 8
@@ -44,6 +49,12 @@ def block_size(elements_per_gene: int, device: torch.device) -> int:
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
         elements = (free - torch.cuda.memory_allocated(device)) // (CUDA_BYTES_PER_ELEMENT * CUDA_THREADS)
     return min(max(elements // elements_per_gene, MIN_BLOCK_GENES), MAX_BLOCK_GENES[device.type])
+
+
+def empty_batch(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """A large array that is filled once. Numpy would ask for huge pages, which a virtual machine is slow to provide."""
+    memory = torch.empty(math.prod(shape) * np.dtype(dtype).itemsize, dtype=torch.uint8)
+    return np.ndarray(shape, dtype, memory.numpy().data)
 
 
 def shrinking_blocks[Result](work: Callable[[int], Result], size: int, device: torch.device) -> Result:

@@ -23,6 +23,8 @@ MIN_USUAL_WEIGHT = 0.1
 MAX_LEVERAGE = 0.9
 # With one, the errors are too large where units have about as many cells as there are niches.
 GRADIENT_STEPS = 2
+# A class costs much the same whatever its size, so the first scoring steps take only those that say most.
+CLASSES_BY_STEP, USUAL_VARIANCE = (1, 2, None), 0.01
 
 
 class Rough(NamedTuple):
@@ -114,12 +116,19 @@ class Classes:
 def variance_by_class(classes: list[GeneClass], design: UnitDesign, pilot: Tensor) -> Tensor:
     """As `slope_variance`, from the `pilot` genes."""
     variance = design.per_niche.new_full(classes[0].information.shape[-1:], FIRST_VARIANCE)
-    for n_genes, cap in SCORING_STEPS if len(pilot) else ():
-        chosen = pilot[:: max(len(pilot) // n_genes, 1)]
-        some = [one.slopes_of(torch.isin(one.genes, chosen)) for one in classes]
-        weighed = Classes.weighed([one for one in some if len(one.genes)], variance)
-        variance = after_step(variance, *weighed.scoring_terms(design, cap))
+    if len(pilot) == 0:
+        return variance
+    classes = [one.slopes_of(torch.isin(one.genes, pilot).nonzero()[:, 0]) for one in classes]
+    classes = sorted((one for one in classes if len(one.genes)), key=_says_of_variance, reverse=True)
+    for n_classes, (_, cap) in zip(CLASSES_BY_STEP, SCORING_STEPS, strict=True):
+        variance = after_step(variance, *Classes.weighed(classes[:n_classes], variance).scoring_terms(design, cap))
     return variance
+
+
+def _says_of_variance(one: GeneClass) -> float:
+    """Roughly its information on a variance of the usual size."""
+    information = one.scale[:, 0] * one.information.diagonal(0, 1, 2).mean(1, keepdim=True)
+    return float((information / (1 + USUAL_VARIANCE * information)).square().sum())
 
 
 def _regress(

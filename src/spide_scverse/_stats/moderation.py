@@ -98,14 +98,14 @@ class VariancePosterior:
         error, half_width = np.empty(len(alpha)), np.empty(len(alpha))
         for rows, part, weights in self._chunks(torch.float32):
             error[rows], log_alpha = np.sqrt(part._variance(weights)), np.log(alpha[rows])
-            width, moving = part._first_width(weights, alpha[rows]), np.arange(len(weights))
+            width, moving, unsolved = part._first_width(weights, alpha[rows]), np.arange(len(weights)), part
             for _ in range(30):
-                log_tail, slope = part[moving]._log_tail(weights, width[moving], with_slope=True)
+                log_tail, slope = unsolved._log_tail(weights, width[moving], with_slope=True)
                 step = ((log_tail - log_alpha[moving]) / (slope * width[moving] + 1e-9)).clip(-0.5, 0.5)
                 width[moving] *= np.exp(step)
                 if not (unsettled := np.abs(step) > LAST_STEP).any():
                     break
-                moving, weights = moving[unsettled], weights[unsettled]
+                moving, weights, unsolved = moving[unsettled], weights[unsettled], unsolved[unsettled]
             spread = part.tail_df * error[rows] ** 2
             half_width[rows] = np.sqrt(spread * np.expm1(np.minimum(width**2 / spread, 100)))
         return error, half_width

@@ -1,5 +1,6 @@
 """Checks of the counts, or of the intensities that stand in for them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -53,7 +54,7 @@ def checked_counts(
     if matrix is None:
         fault: str | None = "nothing"
     else:
-        fault, largest, tidy = _inspect(CountReader(matrix, n_jobs, ignored=ignored), allow_normalised)
+        fault, largest, tidy, density = _inspect(CountReader(matrix, n_jobs, ignored=ignored), allow_normalised)
     if fault and (not allow_normalised or fault in ("nothing", NOT_FINITE)):
         raise ValueError(
             f"{where} holds {fault}, but the model needs raw counts. {_advice(adata, layer, fault, otherwise)}"
@@ -61,7 +62,8 @@ def checked_counts(
     limits.COUNT.check(largest, where)
     # Torch has no unsigned types but bytes.
     whole = np.min_scalar_type(largest if largest < 256 else -largest - 1)
-    return CountReader(matrix, n_jobs, np.dtype(np.float32) if fault else whole, not tidy, ignored), bool(fault)
+    dtype = np.dtype(np.float32) if fault else whole
+    return CountReader(matrix, n_jobs, dtype, not tidy, ignored, density=density), bool(fault)
 
 
 def _ignored(adata: AnnData | Raw) -> Array | None:
@@ -115,20 +117,21 @@ def _inspect_intensities(
     return values, channels, transformed(values, channels, noted_as_logged)
 
 
-def _inspect(counts: CountReader, to_the_end: bool = False) -> tuple[str | None, int, bool]:
-    """What is wrong with the values as counts, the largest of them, and whether they are stored tidily."""
+def _inspect(counts: CountReader, to_the_end: bool = False) -> tuple[str | None, int, bool, float]:
+    """What is wrong with the values as counts, the largest of them, whether they are stored tidily, and how densely."""
 
-    def look(_: slice, __: slice, piece: sparse.csr_array) -> tuple[str | None, float, bool]:
+    def look(_: slice, __: slice, piece: sparse.csr_array) -> tuple[str | None, float, bool, int]:
         tidy = is_tidy(piece)
         values = (piece if tidy else tidied(piece)).data
-        return _fault(values), values.max(initial=0), tidy
+        return _fault(values), values.max(initial=0), tidy, len(values)
 
-    worst, largest, all_tidy = None, 0, True
-    for fault, top, tidy in counts.map(look):
+    worst, largest, all_tidy, density = None, 0, True, 0.0
+    for fault, top, tidy, n_values in counts.map(look):
         if fault == NOT_FINITE or (fault and not to_the_end):
-            return fault, 0, False
+            return fault, 0, False, 0
         worst, largest, all_tidy = worst or fault, max(largest, int(top)), all_tidy and tidy
-    return worst, largest, all_tidy
+        density += n_values / max(math.prod(counts.shape), 1)
+    return worst, largest, all_tidy, density
 
 
 def _fault(values: Array) -> str | None:

@@ -75,7 +75,8 @@ def decode(kind: Any, value: Any, **others: Any) -> Any:
         known = {name: decode(hints[name], value[stored]) for stored, name in _names(kind) if stored in value}
         return kind(**known, **others)
     if get_origin(kind) is list:
-        return [decode(get_args(kind)[0], item) for item in (value if isinstance(value, list) else value.tolist())]
+        (of_item,), items = get_args(kind), value if isinstance(value, list) else value.tolist()
+        return list(items) if of_item is str else [decode(of_item, item) for item in items]
     return value
 
 
