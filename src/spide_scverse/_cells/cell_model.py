@@ -48,7 +48,9 @@ class CellDesign:
         return replace(self, columns=self.columns[:n], upper=triangle(n, self.upper.device))
 
     def per_unit(self, values: Tensor) -> Tensor:
-        """Sum values (strata, ...) within units."""
+        """Sum values (strata, ...) within units. Where each has one stratum, they are not copied."""
+        if self.n_units == len(self.unit):
+            return values
         return values.new_zeros((self.n_units, *values.shape[1:])).index_add_(0, self.unit, values)
 
 

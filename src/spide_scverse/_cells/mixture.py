@@ -11,7 +11,7 @@ from torch import Tensor
 
 from spide_scverse._cells.block import Block
 from spide_scverse._cells.evidence import INTERCEPT_RIDGE, NUISANCE_RIDGE, Evidence, Tiles
-from spide_scverse._cells.packed import pair_numbers
+from spide_scverse._cells.packed import pair_numbers, take_last
 
 # The evidence takes up what is left of the levels, so their fit need not go far.
 EM_STEPS = 10
@@ -37,8 +37,9 @@ class Mixture:
         slabs, counts = block.design.slabs, block.counts.float()
         exposed = slabs.total(exposure.sum(1)).float()[..., None]
         levels = prior = profiles * ((block.totals.float() + 1) / ((exposed * profiles).sum(1) + 1))[:, None]
+        ratio = torch.empty_like(counts)
         for _ in range(EM_STEPS):
-            ratio = counts / (exposure @ levels[slabs.group]).clamp_min_(1e-12)
+            torch.div(counts, torch.bmm(exposure, levels[slabs.group], out=ratio).clamp_min_(1e-12), out=ratio)
             levels = (levels * slabs.total(exposure.mT @ ratio).float() + PRIOR_COUNTS) / (
                 exposed + PRIOR_COUNTS / prior
             )
@@ -78,33 +79,43 @@ class Mixture:
 
     def _by_stratum(self, block: Block, tiles: Tiles) -> tuple[Tensor, Tensor, Tensor]:
         """The information (strata, genes, n, n) and the score on every column in every part, less the tiles' share."""
-        design, (n_parts, n_genes), n_columns = block.design, self.parts.shape[2:], len(block.design.columns)
+        design, (length, n_parts, n_genes), n_columns = block.design, self.parts.shape[1:], len(block.design.columns)
         slabs, by_slab, weighted = design.slabs, design.columns.transpose(0, 1), self.parts * self.weights[:, :, None]
-        n_pairs = n_parts * (n_parts + 1) // 2
-        packed = slabs.zeros(design.upper.shape[1], n_pairs * n_genes)
-        for run in slabs.runs(n_parts * n_genes):
-            products = [weighted[run, :, part, None] * self.parts[run, :, part:] for part in range(n_parts)]
-            of_columns = by_slab[run, design.upper[0]] * by_slab[run, design.upper[1]]
-            packed.index_add_(0, slabs.group[run], (of_columns @ torch.cat(products, 2).flatten(2)).double())
-        of_columns, of_parts = (pair_numbers(n, packed.device).view(n, n) for n in (n_columns, n_parts))
-        place = (of_columns[:, None, :, None] * n_pairs + of_parts[:, None]).flatten()
-        information = (
-            packed.view(len(packed), -1, n_genes).mT.contiguous().gather(2, place.expand(len(packed), n_genes, -1))
+        sizes, runs = list(range(n_parts, 0, -1)), slabs.runs(2 * n_parts * n_genes)
+        n_pairs = sum(sizes)
+        packed = weighted.new_zeros((slabs.n_groups, design.upper.shape[1], n_pairs * n_genes))
+        score = slabs.zeros(n_columns, n_parts * n_genes)
+        memory = weighted.new_empty((runs[-1].stop - runs[-1].start, length, n_pairs, n_genes))
+        for run in runs:
+            parts, columns, products = self.parts[run], by_slab[run], memory[: run.stop - run.start]
+            # By diagonals, since torch is slow to broadcast over so few genes.
+            for offset, diagonal in enumerate(products.split(sizes, 2)):
+                torch.mul(weighted[run, :, : n_parts - offset], parts[:, :, offset:], out=diagonal)
+            of_columns = columns.index_select(1, design.upper[0]).mul_(columns.index_select(1, design.upper[1]))
+            packed.index_add_(0, slabs.group[run], of_columns @ products.flatten(2))
+            score.index_add_(
+                0, slabs.group[run], (columns @ (parts * self.residuals[run, :, None]).flatten(2)).double()
+            )
+        of_columns, part = (
+            pair_numbers(n_columns, packed.device).view(n_columns, -1),
+            torch.arange(n_parts).to(slabs.group),
         )
-        information = information.unflatten(2, (n_columns * n_parts, -1))
-        score = slabs.total(by_slab @ (self.parts * self.residuals[:, :, None]).flatten(2))
+        apart = (part[:, None] - part).abs()
+        of_parts = apart * n_parts - apart * (apart - 1) // 2 + part[:, None].minimum(part)
+        place = (of_columns[:, None, :, None] * n_pairs + of_parts[:, None]).flatten()
+        information = take_last(packed.view(len(packed), -1, n_genes).mT, place).unflatten(2, (n_columns * n_parts, -1))
         score = score.view(len(score), -1, n_genes).mT.contiguous()
 
         weight, residual = tiles.sums(self.weights)[0], tiles.sums(self.residuals)[0]
         variance = tiles.variance(weight, residual, tiles.slabs.total(weight.sum(1)))
         root_shrinkage = (variance / (1 + variance * weight)).sqrt_()
-        for run in tiles.slabs.runs(n_parts * n_genes):
+        for run in tiles.slabs.runs(n_columns * n_parts * n_genes):
             sums = tiles.sums(weighted.flatten(2), run, n_columns).unflatten(3, (n_parts, n_genes))
             sums = sums.mul_(root_shrinkage[run, :, None]).permute(1, 4, 0, 3, 2).flatten(2, 3)
             taken_up = sums @ (root_shrinkage[run] * residual[run]).mT[..., None]
-            information.index_add_(0, tiles.slabs.group[run], (sums @ sums.mT).double(), alpha=-1)
+            information.index_add_(0, tiles.slabs.group[run], sums @ sums.mT, alpha=-1)
             score.index_add_(0, tiles.slabs.group[run], taken_up[..., 0].double(), alpha=-1)
-        return information, score, variance
+        return information.double(), score, variance
 
 
 def _absorbed(information: Tensor, score: Tensor, n: int, ridge: float) -> tuple[Tensor, Tensor]:
@@ -112,4 +123,5 @@ def _absorbed(information: Tensor, score: Tensor, n: int, ridge: float) -> tuple
     own, cross = information[..., :n, :n], information[..., :n, n:]
     # The second term covers float32 rounding between collinear parts.
     ratio = torch.linalg.inv_ex(own + (ridge + 1e-6 * own.diagonal(0, -2, -1)).diag_embed())[0] @ cross
-    return information[..., n:, n:] - cross.mT @ ratio, score[..., n:] - (score[..., None, :n] @ ratio)[..., 0, :]
+    left = torch.baddbmm(*(v.flatten(0, 1) for v in (information[..., n:, n:], cross.mT, ratio)), alpha=-1)
+    return left.unflatten(0, score.shape[:2]), score[..., n:] - (score[..., None, :n] @ ratio)[..., 0, :]

@@ -14,8 +14,13 @@ def triangle(n: int, device: torch.device) -> Tensor:
 
 def unpack(packed: Tensor) -> Tensor:
     """The whole matrices, with the genes first: (genes, ..., n, n)."""
-    n, rows = math.isqrt(2 * packed.shape[-2]), by_gene(packed)
-    return rows.gather(-1, pair_numbers(n, packed.device).expand(*rows.shape[:-1], -1)).unflatten(-1, (n, n))
+    n = math.isqrt(2 * packed.shape[-2])
+    return take_last(by_gene(packed), pair_numbers(n, packed.device)).unflatten(-1, (n, n))
+
+
+def take_last(values: Tensor, positions: Tensor) -> Tensor:
+    """Torch picks from the last axis several times as quickly if there is only one other."""
+    return values.flatten(0, -2).index_select(1, positions).view(*values.shape[:-1], len(positions))
 
 
 def by_gene(values: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from spide_scverse._cells.block import Block, Terms
 from spide_scverse._cells.cell_model import CellDesign, Coefficients
 from spide_scverse._cells.evidence import INTERCEPT_RIDGE, NUISANCE_RIDGE, OwnShare, Tiles
+from spide_scverse._cells.packed import take_last
 from spide_scverse._cells.pools import Pools
 
 # The ratios between neighbouring classes: of a cell's weight, and of what a tile's intercept adds to its variance.
@@ -73,7 +74,7 @@ class GeneClass:
 
     def slopes_of(self, kept: Tensor) -> Self:
         """Some of the genes, by their positions in the class, without the correction."""
-        scale, slopes = (_of_genes(values, kept) for values in (self.scale, self.responses[:1]))
+        scale, slopes = (take_last(values, kept) for values in (self.scale, self.responses[:1]))
         return type(self)(self.genes[kept], self.information, scale, slopes)
 
 
@@ -111,7 +112,7 @@ def gene_sums(
     def finished(own: Tiles, by_unit: Tensor, by_tile: Tensor) -> GeneSums:
         by_tile = by_tile[:, :-1].unflatten(1, own.slabs.item.shape)
         weights = own.slabs.total(by_tile[0].sum(1)).nan_to_num_(0).mul_(has_counts)
-        return GeneSums(weights, by_unit, by_tile[1:], own.variance(*by_tile[:2], weights).nan_to_num(0))
+        return GeneSums(weights, by_unit, by_tile[1:], own.variance(by_tile[0], by_tile[1], weights).nan_to_num(0))
 
     return list(map(finished, tiles, scores, in_tiles, strict=True))
 
@@ -130,7 +131,7 @@ def class_evidence(design: CellDesign, tiles: Tiles, sums: GeneSums, n_niches: i
     factors = torch.stack([trust * share, trust * share * (share / own.overall - 1), trust * share**2 * ratio]).float()
 
     by_gene, unit_of_slab = (factors, sums.scores, *sums.tile_residuals), design.unit[tiles.slabs.group]
-    parts = (_of_genes(values, order).split(sizes, -1) for values in by_gene)
+    parts = (take_last(values, order).split(sizes, -1) for values in by_gene)
     for number, (genes, factor, score, *residuals) in enumerate(zip(order.split(sizes), *parts, strict=True)):
         score = score.contiguous()
         for whole, residual in zip(score, residuals, strict=False):
@@ -140,11 +141,6 @@ def class_evidence(design: CellDesign, tiles: Tiles, sums: GeneSums, n_niches: i
         responses = torch.stack([(found - leaked) * on_own, found * on_diluted + leaked * on_own])
         classes.append(GeneClass(genes, models.information[number], scale, responses))
     return classes
-
-
-def _of_genes(values: Tensor, genes: Tensor) -> Tensor:
-    """Torch picks from the last axis several times as quickly if there is only one other."""
-    return values.flatten(0, -2).index_select(1, genes).view(*values.shape[:-1], len(genes))
 
 
 def _nearest_power(values: Tensor, base: float) -> Tensor:

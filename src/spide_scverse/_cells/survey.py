@@ -91,7 +91,7 @@ def _in_float64(piece: Piece) -> Piece:
 
 def _magnitudes(piece: Piece) -> Piece:
     """Scaled values, which least squares takes, count towards a library by their size."""
-    return abs(piece) if (piece.data if sparse.issparse(piece) else piece).min(initial=0) < 0 else piece
+    return abs(piece) if (piece if isinstance(piece, np.ndarray) else piece.data).min(initial=0) < 0 else piece
 
 
 def _group_sums(piece: Piece, group: Array) -> tuple[Array, Array]:

@@ -23,7 +23,7 @@ from spide_scverse._fit.groups import niche_groups
 from spide_scverse._fit.leakage import with_leakage
 from spide_scverse._fit.methods import estimator_for
 from spide_scverse._fit.methods.estimator import PatientEvidence
-from spide_scverse._fit.plan import IndexPlan, Plan, plan_new_fit
+from spide_scverse._fit.plan import Plan, pilot_of, plan_new_fit
 from spide_scverse._fit.promise import promising
 from spide_scverse._fit.pseudobulk import Totals
 from spide_scverse._fit.screening import REFIT_TOLERANCE, FirstLook, WithoutNiches, first_look
@@ -43,7 +43,7 @@ def plan_fit(cohort: Cohort, settings: Settings, n_jobs: int) -> Plan:
 
 def fit_cohort(stream: Stream) -> Fit:
     plan = stream.plan
-    pilots = [_pilot(number, index, stream.genes_per_task(number)) for number, index in enumerate(plan.index)]
+    pilots = [_pilot(stream, number) for number in range(len(plan.index))]
     with stream.progress("fit", dict(enumerate(index.fitted for index in plan.index))) as bar:
         firsts = [first for (first,) in stream.map(pilots, bar)]
         others = []
@@ -152,9 +152,13 @@ def _reference_slopes(context: Context, weighted: Weighted, arm: Tensor) -> Arra
     return to_numpy(mean_slopes(weighted[:, arm])[:, -context.n_tests :])
 
 
-def _pilot(number: int, index: IndexPlan, size: int) -> Request[BlockResult]:
-    """The pilot's block is filled up with other genes, since a wider block costs less per gene."""
-    size = chunks(len(index.fitted), size)[0].stop
-    filling = np.setdiff1d(index.reported, index.pilot)[: max(size - len(index.pilot), 0)]
-    first = np.union1d(index.pilot, filling)
-    return Request(number, first, partial(estimate_genes, shared=Shared(pilot=first.searchsorted(index.pilot))), True)
+def _pilot(stream: Stream, number: int) -> Request[BlockResult]:
+    """The pilot's block is filled up with other genes, since a wider block costs less per gene.
+
+    The parts of a spot share what the pilot sets, so fewer genes will do there.
+    """
+    index = stream.plan.index[number]
+    pilot = pilot_of(stream.cohort.genes, index.pilot, stream.contexts[number].n_parts)
+    size = chunks(len(index.fitted), stream.genes_per_task(number))[0].stop
+    first = np.union1d(pilot, np.setdiff1d(index.reported, pilot)[: max(size - len(pilot), 0)])
+    return Request(number, first, partial(estimate_genes, shared=Shared(pilot=first.searchsorted(pilot))), True)

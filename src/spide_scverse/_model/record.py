@@ -61,7 +61,7 @@ class Estimates:
 
     def picked(self, *where: Array | int) -> Estimates:
         """As `at`, but several times as quick, for positions along every axis."""
-        flat = np.ravel_multi_index(where, self.estimate.shape)  # type: ignore[arg-type]
+        flat = np.ravel_multi_index(where, self.estimate.shape)
         return Estimates(**{field.name: getattr(self, field.name).take(flat) for field in fields(Estimates)})
 
 

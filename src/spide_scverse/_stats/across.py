@@ -19,6 +19,9 @@ from spide_scverse._stats.least_squares import (
     regress,
 )
 
+# From here on, two small regressions are quicker than one of twice the size.
+MIN_NICHES_FOR_ARMS_APART = 16
+
 
 @dataclass(frozen=True)
 class Contrasts:
@@ -48,17 +51,14 @@ def to_numpy(values: Tensor) -> Array:
 class Leverage:
     """What the units' weights alone say of each test."""
 
-    influence: Tensor  # (genes, units, niches, tests): of each weighted slope on each estimate
+    influence: Tensor  # (genes, units or 1, niches, tests): of each weighted slope on each estimate
     variance: Tensor  # (genes, units, tests): each unit's part in the model variance
     inflation: Tensor  # (genes, patients, tests): undoes what fitting takes from each squared error
     df: Tensor  # (genes, tests)
 
     @classmethod
     def of(cls, precision: Tensor, fit: LeastSquares) -> Self:
-        influence = fit.design.times(fit.root @ fit.root[:, fit.design.tested].mT)
-        on_slopes = precision @ influence
-        # A unit's covariance with the whitened coefficients (genes, units, tests, coefficients).
-        overlap, by_unit = on_slopes.mT @ fit.whitened(), on_slopes.mul_(influence).sum(2).clamp_min_(0)
+        influence, overlap, by_unit = (_of_mean if fit.design.is_mean else _of_any_design)(precision, fit)
         overlap, variance = (per_patient(values, fit.design.patient) for values in (overlap, by_unit))
         fitted, model = vector_norm(overlap, dim=-1).square_(), variance.sum(1)
         alone = variance - fitted <= 1e-5 * variance
@@ -71,6 +71,8 @@ class Leverage:
 
 def across_patients(weighted: Weighted, design: UnitDesign) -> Contrasts:
     """Estimate the tested coefficients, with patients as the independent clusters."""
+    if design.arms and len(design.tested) >= MIN_NICHES_FOR_ARMS_APART:
+        return _difference(weighted, design)
     return join(
         [_sandwich(weighted[genes], design) for genes in gene_chunks(len(weighted.precision), design)], torch.cat
     )
@@ -83,12 +85,44 @@ def squared_overlaps(vectors: Tensor) -> Tensor:
     return gram.square_().sum((2, 3))
 
 
+def _of_any_design(precision: Tensor, fit: LeastSquares) -> tuple[Tensor, Tensor, Tensor]:
+    """The influence, each unit's covariance with the whitened coefficients, and its part in the variance.
+
+    The second is (genes, units, tests, coefficients).
+    """
+    influence = fit.design.times(fit.root @ fit.root[:, fit.design.tested].mT)
+    on_slopes = precision @ influence
+    return influence, on_slopes.mT @ fit.whitened(), on_slopes.mul_(influence).sum(2).clamp_min_(0)
+
+
+def _of_mean(precision: Tensor, fit: LeastSquares) -> tuple[Tensor, Tensor, Tensor]:
+    """The same, by one product for all the units."""
+    covariance, (n_genes, n_units, n, _) = fit.root @ fit.root.mT, precision.shape
+    on_slopes = (covariance @ precision.flatten(1, 2).mT).view(n_genes, n, n_units, n)
+    overlap = (on_slopes.flatten(1, 2) @ fit.root).view(on_slopes.shape).transpose(1, 2)
+    return covariance[:, None], overlap, on_slopes.mul_(covariance[:, :, None]).sum(3).mT.clamp_min_(0)
+
+
+def _difference(weighted: Weighted, design: UnitDesign) -> Contrasts:
+    """The arms share no coefficient, so their variances add up, and their df combine as Welch's do."""
+    a, b = (across_patients(weighted[:, arm], design.mean_of(arm)) for arm in design.arms)
+    errors = a.errors.new_zeros((*a.estimate.shape, int(design.patient.max()) + 1))
+    for arm, own in zip(design.arms, (-a.errors, b.errors), strict=True):
+        errors[..., design.patient[arm].unique()] = own
+    model = a.model_variance + b.model_variance
+    df = model.square() / (a.model_variance.square() / a.df + b.model_variance.square() / b.df)
+    found = b.estimate - a.estimate, model, a.variance + b.variance, df, b.correction - a.correction
+    return Contrasts(*found, a.correction_variance + b.correction_variance, errors)
+
+
 def _sandwich(weighted: Weighted, design: UnitDesign) -> Contrasts:
     fit = least_squares(weighted, design)
     leverage = Leverage.of(weighted.precision, fit)
     leaked = torch.zeros_like(fit.residual) if weighted.correction is None else weighted.correction
     correction, _, leaked_residual = regress(weighted.precision, leaked, fit.design, fit.root)
-    errors = per_patient(torch.stack([fit.residual, leaked_residual], 2) @ leverage.influence, design.patient)
+    residuals = torch.stack([fit.residual, leaked_residual], 2)
+    errors = residuals.view(*leverage.influence.shape[:2], -1, residuals.shape[-1]) @ leverage.influence
+    errors = per_patient(errors.view(*residuals.shape[:3], -1), design.patient)
     if design.bias_reduced:
         errors *= leverage.inflation.sqrt()[:, :, None]
     (sandwich, of_correction), model = errors.square().sum(1).unbind(1), leverage.variance.sum(1)

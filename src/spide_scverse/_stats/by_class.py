@@ -15,7 +15,7 @@ from spide_scverse._arrays import each_field, join
 from spide_scverse._cells.screen import GeneClass
 from spide_scverse._stats.across import Contrasts, Leverage
 from spide_scverse._stats.components import FIRST_VARIANCE, SCORING_STEPS, after_step, rough_moments
-from spide_scverse._stats.least_squares import UnitDesign, Weighted, least_squares, per_patient, weigh
+from spide_scverse._stats.least_squares import LeastSquares, UnitDesign, Weighted, least_squares, per_patient, weigh
 
 # Of a gene's mean weight. With less in an arm, the gene is too unlike its model.
 MIN_USUAL_WEIGHT = 0.1
@@ -59,15 +59,14 @@ class Classes:
         """As `across_patients`, with the mean slopes of the `reference` units."""
         fit = least_squares(self.models, design)
         leverage, parts, means, unlike = Leverage.of(self.models.precision, fit), [], [], []
-        estimable = fit.estimable[:, design.tested]
+        estimable, rows = fit.estimable[:, design.tested], _Rows.of_each(self.models, fit)
         for number, (one, usual) in enumerate(zip(self.members, self._usual_weights(design), strict=True)):
             model = each_field(leverage, lambda values: values[number].float())  # noqa: B023
             weight, responses, parts_of = one.scale / usual, one.responses / usual, model.variance[..., None]
             # The share of a gene's own slope that this regression would return.
             returned = (model.variance.T @ weight[:, 0] / parts_of.sum(0)).nan_to_num(1).clamp_min(1e-6)
-            rows = fit.design.in_float32(number)
-            coefficients, residual = _regress(one.information, weight, responses, rows, fit.root[number].float())
-            estimate, correction = coefficients[:, design.tested]
+            coefficients, residual = rows[number].regress(weight, responses)
+            estimate, correction = fit.root[number, design.tested].float() @ coefficients
             errors = per_patient(model.influence.mT @ residual, design.patient).div_(returned)
 
             own, of_model = (per_patient(v[None], design.patient)[0] for v in (parts_of * weight, parts_of))
@@ -80,7 +79,7 @@ class Classes:
             found = (values.T for values in (estimate, model_variance, sandwich, df, correction, of_correction))
             parts.append(Contrasts.where(estimable[number], tuple(found), errors[0].permute(2, 1, 0)))
             in_arm = one.scale[reference] * one.information[reference].diagonal(0, 1, 2)[..., None]
-            means.append(((in_arm * rows.times(coefficients[:1])[0, reference]).sum(0) / in_arm.sum(0)).T)
+            means.append(((in_arm * (rows[number].whitened[reference] @ coefficients[0])).sum(0) / in_arm.sum(0)).T)
             unlike.append((usual < 1.01 * MIN_USUAL_WEIGHT * one.scale.mean(0) + 1e-19).any(0)[0])
         order = torch.cat([one.genes for one in self.members]).argsort()
         found_in_order = each_field(join(parts, torch.cat), lambda values: values[order])
@@ -90,11 +89,10 @@ class Classes:
         """The score and the curvature for the variance between units, as in `scoring_step`."""
         fit = least_squares(self.models, design)
         expected, size, curvature = rough_moments(self.models, fit)
-        score, squares = torch.zeros_like(size[0]), []
+        score, squares, rows = torch.zeros_like(size[0]), [], _Rows.of_each(self.models, fit)
         for number, (one, usual) in enumerate(zip(self.members, self._usual_weights(design), strict=True)):
             own, weight = one.information.diagonal(0, 1, 2)[..., None], one.scale / usual
-            rows, root = fit.design.in_float32(number), fit.root[number].float()
-            residual = _regress(one.information, weight, one.responses / usual, rows, root)[1][0] * usual
+            residual = rows[number].regress(weight, one.responses / usual)[1][0].mul_(usual)
             # A unit that weighs more than the others is fitted more closely.
             mean = one.scale * (own - (own - expected[number, ..., None].float()) * weight).clamp_min_(0)
             traces = own.sum(1, keepdim=True)
@@ -131,21 +129,35 @@ def _says_of_variance(one: GeneClass) -> float:
     return float((information / (1 + USUAL_VARIANCE * information)).square().sum())
 
 
-def _regress(
-    precision: Tensor, weight: Tensor, responses: Tensor, rows: UnitDesign, root: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Conjugate gradients for the coefficients (responses, coefficients, genes), and the residuals."""
-    gradient = direction = root.T @ rows.total(responses)
-    whitened, size = torch.zeros_like(gradient), gradient.square().sum(1, keepdim=True)
-    for _ in range(GRADIENT_STEPS):
-        change = (precision @ rows.times(root @ direction)).mul_(weight)
-        curved = root.T @ rows.total(change)
-        length = size / (direction * curved).sum(1, keepdim=True).clamp_min(1e-30)
-        whitened, gradient, before = whitened + length * direction, gradient - length * curved, size
-        responses.addcmul_(change, length[:, None], value=-1)
-        size = gradient.square().sum(1, keepdim=True)
-        direction = gradient + size / before.clamp_min(1e-30) * direction
-    return root @ whitened, responses
+class _Rows(NamedTuple):
+    """A model gene's regression, written out (units, niches, coefficients)."""
+
+    whitened: Tensor
+    loading: Tensor  # the precision times that
+
+    @classmethod
+    def of_each(cls, models: Weighted, fit: LeastSquares) -> list[Self]:
+        whitened = fit.whitened()
+        return list(map(cls, whitened.float(), (models.precision @ whitened).float(), strict=True))
+
+    def regress(self, weight: Tensor, responses: Tensor) -> tuple[Tensor, Tensor]:
+        """Conjugate gradients for the whitened coefficients (responses, coefficients, genes), and the residuals."""
+        transposed, loading = (
+            v.expand(len(responses), -1, -1) for v in (self.whitened.flatten(0, 1).T, self.loading.flatten(0, 1))
+        )
+        gradient = direction = transposed.bmm(responses.flatten(1, 2))
+        found, size = torch.zeros_like(gradient), gradient.square().sum(1, keepdim=True)
+        for steps_left in reversed(range(GRADIENT_STEPS)):
+            change = loading.bmm(direction).view(responses.shape).mul_(weight)
+            curved = transposed.bmm(change.flatten(1, 2))
+            length = size / (direction * curved).sum(1, keepdim=True).clamp_min_(1e-30)
+            found.addcmul_(length, direction)
+            responses.addcmul_(change, length[:, None], value=-1)
+            if steps_left:
+                gradient, before = gradient.addcmul(length, curved, value=-1), size
+                size = gradient.square().sum(1, keepdim=True)
+                direction = gradient.addcmul(size / before.clamp_min(1e-30), direction)
+        return found, responses
 
 
 def _effective_number(parts: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ def slope_variance(
     free = torch.ones_like(variance, dtype=torch.bool)
     genes = genes[information.diagonal(0, -2, -1).sum((1, 2))[genes].argsort()]
     for n_genes, cap in SCORING_STEPS:
-        some = genes[:: max(len(genes) // max(n_genes // n_parts, 16), 1)]
+        some = genes[:: max(len(genes) // max(n_genes // n_parts, 8), 1)]
         variance = scoring_step(information, weighted_slopes, design, some, variance, free, cap)
     return variance.view(-1, n_parts).quantile(0.5, 1).repeat_interleave(n_parts)
 

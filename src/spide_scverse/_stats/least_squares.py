@@ -1,6 +1,7 @@
 """Weighted least squares of the units' slopes on a design, for a block of genes."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -39,21 +40,28 @@ class UnitDesign:
     paired: bool = False  # whether each patient has slopes of their own
     ridge: Tensor | float = 0  # (coefficients,)
     bias_reduced: bool = True
+    arms: tuple[Tensor, ...] = ()  # the units of two arms, where the tests are just the difference of their means
 
     @property
     def n_coefficients(self) -> int:
         return self.dense.shape[-1] + self.per_niche.shape[1] * self.dense.shape[-2]
+
+    @cached_property
+    def is_mean(self) -> bool:
+        """Whether every unit's rows are the identity, so that one large product can serve them all."""
+        return self.dense.shape[-1] == 0 and self.per_niche.shape[1] == 1 and bool((self.per_niche == 1).all())
 
     def matrix(self) -> Tensor:
         """The rows written out (units, niches, coefficients)."""
         return self.times(self.dense.new_ones(1, self.n_coefficients).diag_embed())[0]
 
     def with_matrix(self, matrix: Tensor) -> Self:
-        return replace(self, dense=matrix, per_niche=self.per_niche[:, :0])
+        return replace(self, dense=matrix, per_niche=self.per_niche[:, :0], arms=())
 
-    def in_float32(self, gene: int) -> Self:
-        dense = self.dense[gene] if self.dense.ndim == 4 else self.dense
-        return replace(self, dense=dense.float(), per_niche=self.per_niche.float())
+    def mean_of(self, units: Tensor) -> Self:
+        """The design for the mean slopes of some units, with their patients numbered afresh."""
+        ones, patient = self.per_niche.new_ones(len(units), 1), self.patient[units].unique(return_inverse=True)[1]
+        return type(self)(self.dense[units], ones, self.tested - self.tested[0], patient)
 
     def times(self, values: Tensor) -> Tensor:
         """Each unit's rows times `values` (genes, coefficients, n): (genes, units, niches, n)."""

@@ -22,6 +22,7 @@ class Regression:
     paired: bool = False
     # By niche: one more column (units,), for its slope alone.
     niche_means: dict[int, Array] = field(default_factory=dict)
+    arms: tuple[Array, ...] = ()  # as in `UnitDesign`
 
 
 def pooled_regression(study: Study, units: Array) -> Regression:
@@ -46,7 +47,10 @@ def condition_regression(study: Study, contrast: Contrast, units: Array, mean_ni
     if contrast.is_arm_difference and not (contrast.paired or study.covariates.size or len(shifted)):
         # The other arms say nothing of these two, and their columns would cost the cube of their number.
         columns = np.column_stack([contrast.reference | contrast.other, contrast.other])[units].astype(float)
-    elif not contrast.paired:
+        arms = tuple(np.flatnonzero(arm[units]) for arm in (contrast.reference, contrast.other))
+        are_apart = all(map(len, arms)) and not set(patient[arms[0]]) & set(patient[arms[1]])
+        return Regression(columns, patient, arms=arms * are_apart), shift
+    if not contrast.paired:
         columns = np.column_stack([np.ones(len(units)), columns])
     niche_means = {niche: mean_niche[:, niche] / mean_niche[:, niche].std() for niche in shifted.tolist()}
     return Regression(columns, patient, contrast.paired, niche_means), shift
@@ -91,4 +95,5 @@ def unit_design(regression: Regression, n_niches: int = 1, device: torch.device 
     columns = regression.columns
     arrays = means, columns, np.arange(means.shape[-1] + columns.shape[1] * n_niches)[-n_niches:], regression.patient
     dense, per_niche, tested, patient = (torch.as_tensor(array, device=device) for array in arrays)
-    return UnitDesign(dense, per_niche, tested, patient, regression.paired)
+    arms = tuple(torch.as_tensor(arm, device=device) for arm in regression.arms)
+    return UnitDesign(dense, per_niche, tested, patient, regression.paired, arms=arms)

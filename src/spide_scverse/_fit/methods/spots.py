@@ -27,9 +27,8 @@ def spot_evidence(context: Context, genes: Genes, shared: Shared) -> Iterator[Pa
     tiles = [Tiles.of(cells.tiles(bandwidth), cells.stratum, design) for bandwidth, design in enumerate(designs)]
     exposure, profiles, part = mixture_inputs(context, designs[0], genes)
     found, dispersions = [], []
-    per_gene = cells.elements_per_gene(context.n_tests) + context.n_parts * len(cells.rows)
-    size = min(max(PART_ELEMENTS[context.device.type] // per_gene, MIN_PART_GENES), context.block_size)
-    for some in chunks(len(genes.positions), size):
+    size = max(PART_ELEMENTS[context.device.type] // (context.n_parts * len(cells.rows)), MIN_PART_GENES)
+    for some in chunks(len(genes.positions), min(size, context.block_size)):
         block = Block.of(designs[0], genes.counts[:, some])
         mixture = Mixture.of(block, exposure, profiles[:, some], part[:, some])
         at_each = zip(designs, tiles, strict=True)
