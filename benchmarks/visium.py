@@ -1,7 +1,7 @@
 """Spots: null rates, random splits and planted effects on real tissue, the time beside Niche-DE, and memory.
 
 pip install ".[benchmark]"
-python benchmarks/visium.py PART ... [--real her2st.h5ad]
+OMP_NUM_THREADS=1 python benchmarks/visium.py PART ... [--real her2st.h5ad]
 """
 
 import argparse
@@ -106,15 +106,17 @@ def planted(args):
 
 
 def peer(args):
-    """Niche-DE, which has no condition test, on all the sections together. Both take one thread and one bandwidth."""
+    """Niche-DE, which has no condition test, on all the sections together. Both take one bandwidth, in turns."""
     import pynichede
 
     rows = []
     for n_samples, n_spots, n_types in ((12, 900, 6), (8, 1600, 5), (20, 576, 8)):
         shape = {"n_samples": n_samples, "n_cells": n_spots, "n_types": n_types}
         adata = spide.datasets.simulate(spots=True, n_genes=300, mean_count=3, **shape, rng=0)
-        rows.append(shape | {"ours": seconds(analyse, adata, 150), "peer": seconds(niche_de, pynichede, adata)})
-    return pd.DataFrame(rows).eval("ratio = peer / ours")
+        times = np.array([(seconds(analyse, adata, 150), seconds(niche_de, pynichede, adata)) for _ in range(5)])
+        medians = np.median([*times.T, times[:, 1] / times[:, 0]], 1)
+        rows.append(shape | dict(zip(("ours", "peer", "ratio"), medians, strict=True)))
+    return pd.DataFrame(rows)
 
 
 def niche_de(pynichede, adata):

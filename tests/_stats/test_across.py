@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 from scipy.linalg import block_diag
 from scipy.optimize import minimize
 
-from spide_scverse._stats.across import across_patients
+from spide_scverse._stats.across import MIN_NICHES_FOR_ARMS_APART, across_patients
 from spide_scverse._stats.components import scoring_step, slope_variance
 from spide_scverse._stats.least_squares import Weighted, weigh
 from spide_scverse._stats.regressions import Regression, unit_design
@@ -140,3 +142,19 @@ def test_scoring_settles_at_the_restricted_likelihoods_maximum(seed, n_niches):
     for _ in range(10):
         variance = scoring_step(*evidence, design, torch.arange(6), variance, variance >= 0)
     np.testing.assert_allclose(variance, minimize(deviance, np.ones(n_niches), bounds=[(0, 10)] * n_niches).x, 1e-2)
+
+
+@given(seed=st.integers(0, 1000), sizes=st.tuples(st.integers(1, 5), st.integers(2, 5), st.integers(0, 3)))
+def test_two_arms_apart_match_one_regression(seed, sizes):
+    rng, n_niches = np.random.default_rng(seed), MIN_NICHES_FOR_ARMS_APART
+    arm = rng.permutation(np.repeat([0, 1, 2], sizes)).repeat(2)
+    precision, slopes = random_units(rng, len(arm), n_niches)
+    precision[arm == 0, 0], precision[arm == 0, :, 0] = 0, 0
+    responses = (np.matvec(precision, values) for values in (slopes, rng.standard_normal(slopes.shape)))
+    weighted = Weighted(*(torch.tensor(values)[None] for values in (precision, *responses)))
+    rows, arms = np.column_stack([arm < 2, arm == 1]).astype(float), tuple(np.flatnonzero(arm == k) for k in (0, 1))
+    design = unit_design(Regression(rows, np.arange(len(arm)) // 2, arms=arms), n_niches)
+    apart, together = (across_patients(weighted, one) for one in (design, replace(design, arms=())))
+    assert apart.estimate[0, 0].isnan() and together.estimate[0, 0].isnan()
+    for name, values in vars(apart).items():
+        np.testing.assert_allclose(values[:, 1:], getattr(together, name)[:, 1:], 1e-5, 1e-7, err_msg=name)

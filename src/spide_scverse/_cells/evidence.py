@@ -23,7 +23,7 @@ INTERCEPT_RIDGE = 1e-3
 # A patient's own slope on depth or a covariate is within about 1 of the shared one.
 NUISANCE_RIDGE = 1.0
 # The variance only sets weights, so it need not converge.
-FIRST_TILE_VARIANCE, TILE_VARIANCE_STEPS = 0.1, 2
+FIRST_TILE_VARIANCE, TILE_VARIANCE_STEPS = 0.1, 3
 
 
 @dataclass(frozen=True)

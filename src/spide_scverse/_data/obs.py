@@ -1,6 +1,7 @@
 """Find the table in what the user passed, and read its columns as labels or numbers."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -71,7 +72,12 @@ def as_labels(values: pd.Series) -> pd.Categorical:
 
 def in_natural_order(values: pd.Categorical) -> pd.Categorical:
     """With codes that follow from the labels alone, however the column has been saved or reordered."""
-    return values.reorder_categories(natsorted(sorted(values.categories)))
+    return values.reorder_categories(list(_natural_order(frozenset(values.categories.tolist()))))
+
+
+@lru_cache(16)
+def _natural_order(names: frozenset[str]) -> tuple[str, ...]:
+    return tuple(natsorted(sorted(names)))
 
 
 def labels(adata: AnnData, name: str, argument: str) -> pd.Categorical:

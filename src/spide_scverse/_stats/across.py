@@ -15,6 +15,7 @@ from spide_scverse._stats.least_squares import (
     Weighted,
     gene_chunks,
     least_squares,
+    matmul,
     per_patient,
     regress,
 )
@@ -91,8 +92,8 @@ def _of_any_design(precision: Tensor, fit: LeastSquares) -> tuple[Tensor, Tensor
     The second is (genes, units, tests, coefficients).
     """
     influence = fit.design.times(fit.root @ fit.root[:, fit.design.tested].mT)
-    on_slopes = precision @ influence
-    return influence, on_slopes.mT @ fit.whitened(), on_slopes.mul_(influence).sum(2).clamp_min_(0)
+    on_slopes = matmul(precision, influence)
+    return influence, matmul(on_slopes.mT, fit.whitened()), on_slopes.mul_(influence).sum(2).clamp_min_(0)
 
 
 def _of_mean(precision: Tensor, fit: LeastSquares) -> tuple[Tensor, Tensor, Tensor]:
@@ -121,7 +122,7 @@ def _sandwich(weighted: Weighted, design: UnitDesign) -> Contrasts:
     leaked = torch.zeros_like(fit.residual) if weighted.correction is None else weighted.correction
     correction, _, leaked_residual = regress(weighted.precision, leaked, fit.design, fit.root)
     residuals = torch.stack([fit.residual, leaked_residual], 2)
-    errors = residuals.view(*leverage.influence.shape[:2], -1, residuals.shape[-1]) @ leverage.influence
+    errors = matmul(residuals.view(*leverage.influence.shape[:2], -1, residuals.shape[-1]), leverage.influence)
     errors = per_patient(errors.view(*residuals.shape[:3], -1), design.patient)
     if design.bias_reduced:
         errors *= leverage.inflation.sqrt()[:, :, None]

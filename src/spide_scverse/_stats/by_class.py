@@ -67,12 +67,13 @@ class Classes:
             returned = (model.variance.T @ weight[:, 0] / parts_of.sum(0)).nan_to_num(1).clamp_min(1e-6)
             coefficients, residual = rows[number].regress(weight, responses)
             estimate, correction = fit.root[number, design.tested].float() @ coefficients
-            errors = per_patient(model.influence.mT @ residual, design.patient).div_(returned)
+            errors = per_patient(model.influence.mT @ residual, design.patient)
 
             own, of_model = (per_patient(v[None], design.patient)[0] for v in (parts_of * weight, parts_of))
             by_patient = per_patient((parts_of * (weight / usual))[None], design.patient)[0]
-            fitted_share = (1 - 1 / model.inflation[..., None]) * own / (of_model * returned + 1e-30)
-            errors *= (1 - fitted_share.nan_to_num_(0).clamp_(0, MAX_LEVERAGE)).rsqrt_()
+            per_part = ((1 - 1 / model.inflation[..., None]) / of_model).nan_to_num_(0, 0, 0)
+            fitted_share = own.mul_(per_part).div_(returned).clamp_(0, MAX_LEVERAGE)
+            errors *= fitted_share.neg_().add_(1).rsqrt_().div_(returned)
             df = model.df[:, None] * (_effective_number(by_patient) / _effective_number(of_model)).clamp_max(1.2)
             model_variance = by_patient.sum(0) / returned**2
             sandwich, of_correction = errors.square().sum(1)
@@ -116,8 +117,9 @@ def variance_by_class(classes: list[GeneClass], design: UnitDesign, pilot: Tenso
     variance = design.per_niche.new_full(classes[0].information.shape[-1:], FIRST_VARIANCE)
     if len(pilot) == 0:
         return variance
-    classes = [one.slopes_of(torch.isin(one.genes, pilot).nonzero()[:, 0]) for one in classes]
-    classes = sorted((one for one in classes if len(one.genes)), key=_says_of_variance, reverse=True)
+    in_pilot = (torch.isin(one.genes, pilot).nonzero()[:, 0] for one in classes)
+    classes = [one.slopes_of(kept) for one, kept in zip(classes, in_pilot, strict=True) if len(kept)]
+    classes.sort(key=_says_of_variance, reverse=True)
     for n_classes, (_, cap) in zip(CLASSES_BY_STEP, SCORING_STEPS, strict=True):
         variance = after_step(variance, *Classes.weighed(classes[:n_classes], variance).scoring_terms(design, cap))
     return variance

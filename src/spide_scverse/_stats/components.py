@@ -5,7 +5,15 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from spide_scverse._stats.across import squared_overlaps
-from spide_scverse._stats.least_squares import LeastSquares, UnitDesign, Weighted, gene_chunks, least_squares, weigh
+from spide_scverse._stats.least_squares import (
+    LeastSquares,
+    UnitDesign,
+    Weighted,
+    gene_chunks,
+    least_squares,
+    matmul,
+    weigh,
+)
 
 # Each step's genes, and the cap on a gene's influence in SD. The first steps need only come near, but must go far.
 SCORING_STEPS = ((32, 100), (64, 4), (256, 4))
@@ -94,7 +102,7 @@ def rough_moments(weighted: Weighted, fit: LeastSquares) -> tuple[Tensor, Tensor
 
     The correlations only steer a step, so they are those that the residuals would have with nothing fitted.
     """
-    own, loading = weighted.precision.diagonal(0, -2, -1), weighted.precision @ fit.whitened()
+    own, loading = weighted.precision.diagonal(0, -2, -1), matmul(weighted.precision, fit.whitened())
     explained = vector_norm(loading, dim=-1).square_()
     size = ((own * (own - 2 * explained)).sum(1) + squared_overlaps(loading)).clamp_min_(0).sqrt_()
     unfitted = weighted.precision.square().sum(1)

@@ -67,7 +67,7 @@ class UnitDesign:
         """Each unit's rows times `values` (genes, coefficients, n): (genes, units, niches, n)."""
         (n_genes, _, n), (n_units, n_niches, n_dense) = values.shape, self.dense.shape[-3:]
         by_column = values[:, n_dense:].reshape(n_genes, self.per_niche.shape[1], n_niches * n)
-        product = torch.bmm(self.per_niche.expand(n_genes, -1, -1), by_column).view(n_genes, n_units * n_niches, n)
+        product = matmul(self.per_niche.expand(n_genes, -1, -1), by_column).view(n_genes, n_units * n_niches, n)
         if n_dense:
             product.baddbmm_(self.dense.flatten(-3, -2).expand(n_genes, -1, -1), values[:, :n_dense])
         return product.view(n_genes, n_units, n_niches, n)
@@ -147,7 +147,12 @@ def regress(precision: Tensor, response: Tensor, design: UnitDesign, root: Tenso
     """The last three fields of `LeastSquares`, for a response that is weighted already."""
     coefficients = root @ (root.mT @ design.total(response[..., None]))
     fitted = design.times(coefficients)
-    return coefficients[..., 0], fitted[..., 0], response - (precision @ fitted)[..., 0]
+    return coefficients[..., 0], fitted[..., 0], response - matmul(precision, fitted)[..., 0]
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Torch is slow to multiply many matrices with nothing to sum over, as for one niche or one column."""
+    return left * right if left.shape[-1] == 1 else left @ right
 
 
 def gene_chunks(n_genes: int, design: UnitDesign) -> list[slice]:
