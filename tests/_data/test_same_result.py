@@ -11,6 +11,7 @@ from helpers import analyse, assert_same_results, fit, niches, simulate
 from scipy import sparse
 
 import spide_scverse as spide
+from spide_scverse._cells.survey import depths_and_detection, libraries_and_totals
 from spide_scverse._data import counts
 from spide_scverse._data.checks.raw_counts import checked_counts
 from spide_scverse._data.features import is_control_probe
@@ -55,6 +56,28 @@ def test_counts_survive_the_narrow_type_they_are_read_in(largest):
     counts = np.array([[0, 1, largest], [largest, 2, 0]], np.float32)
     reader, cells = checked_counts(ad.AnnData(counts), None, 1)[0], np.array([1, 0])
     assert torch.from_numpy(reader.read(cells, np.arange(3))).tolist() == counts[cells].tolist()
+
+
+def test_counts_that_are_held_dense_read_and_add_up_as_sparse_ones(small_chunks):
+    rng = np.random.default_rng(0)
+    values, group, weights = rng.poisson(0.5, (3000, 30)), rng.integers(-1, 4, 3000), rng.random((4, 30))
+    reader, is_gene = checked_counts(ad.AnnData(sparse.csr_array(values)), None, 1)[0], np.arange(30) > 0
+    cells, genes, in_group = np.array([0, 2, 1, 3]), np.array([1, 5, 6]), group == np.arange(4)[:, None]
+    assert isinstance(reader.held(), counts.HeldCounts)
+    for source in (reader, reader.held()):
+        np.testing.assert_array_equal(source.read(cells, genes), values[cells][:, genes])
+        library, totals, _ = libraries_and_totals(source, is_gene, group, 4, group)
+        np.testing.assert_array_equal(library, values @ is_gene)
+        np.testing.assert_array_equal(totals, in_group @ values * is_gene)
+        depth, totals, n_detected = depths_and_detection(source, group, weights)
+        np.testing.assert_allclose(depth, (values * weights[group]).sum(1) * (group >= 0))
+        np.testing.assert_array_equal([totals, n_detected], [in_group @ values, in_group @ np.sign(values)])
+
+
+def test_a_fit_of_normalised_doubles_is_taken_up_again(adata):
+    adata.X = adata.X.astype(float).log1p()
+    row = spide.get.results(analyse(adata, method="two_stage")).iloc[0]
+    assert len(spide.get.slopes(adata, row.gene, row.index_type, row.niche_type)) == adata.obs["patient"].nunique()
 
 
 def test_counts_in_a_layer(adata, clean):

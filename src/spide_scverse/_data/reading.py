@@ -78,7 +78,8 @@ def read_cohort(adata: AnnData, key: str, settings: Settings, n_jobs: int, is_ne
 
     counts, is_normalised = read_values(adata, settings, n_jobs)
     cohort = Cohort(
-        counts=counts.held() if is_new else counts,
+        # Sums of normalised values would round otherwise than in a later pass, and so fail the fit's checksum.
+        counts=counts.held() if is_new and not is_normalised else counts,
         is_normalised=is_normalised,
         genes=features.names,
         is_gene=features.is_gene,
