@@ -77,7 +77,8 @@ def test_counts_that_are_held_dense_read_and_add_up_as_sparse_ones(small_chunks)
 def test_a_fit_of_normalised_doubles_is_taken_up_again(adata):
     adata.X = adata.X.astype(float).log1p()
     row = spide.get.results(analyse(adata, method="two_stage")).iloc[0]
-    assert len(spide.get.slopes(adata, row.gene, row.index_type, row.niche_type)) == adata.obs["patient"].nunique()
+    slopes = spide.get.slopes(adata, gene=row.gene, index=row.index_type, niche=row.niche_type)
+    assert len(slopes) == adata.obs["patient"].nunique()
 
 
 def test_counts_in_a_layer(adata, clean):

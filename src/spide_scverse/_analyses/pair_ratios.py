@@ -71,7 +71,8 @@ def _by_unit(cells: TypedCells, n_units: int, sigmas: list[float], resources: Re
     jobs = list(product(members(cells.unit), range(len(sigmas))))
     with tqdm(total=len(jobs), desc="proximity", disable=not resources.progress, leave=False) as bar:
         largest_first(fill, jobs, resources.n_jobs, lambda job: len(job[0]))
-    return sums
+    # Each pair of cells counts both ways, so only rounding tells the two orders of a pair of types apart.
+    return (sums + sums.mT) / 2
 
 
 def _to_composition(observed: Array, expected: Array, variance: Array, composition: Array) -> Array:
