@@ -84,7 +84,7 @@ def splits(args):
 def planted(args):
     """Thin one type's share of a gene's counts along a niche: in one arm, or in all patients."""
     real, rows = analyse(ad.read_h5ad(args.real), 200, "sample_id"), []
-    candidates = spide.get.results(real).query("type_share > 0.3 and mean_count > 0.5")
+    candidates = spide.get.results(real).query("type_share > 0.3 and mean_count > 0.5").sort_values(TRIPLET)
     niches, weights = np.log1p(spide.get.niches(real)), real.obsm["proportions"]
     niches = (niches - niches.groupby(real.obs["section"], observed=True).transform("mean")).pipe(lambda x: x / x.std())
     for seed in range(5):

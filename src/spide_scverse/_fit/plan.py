@@ -152,8 +152,8 @@ def drawn_by_name(names: list[str], genes: Array) -> Array:
     return genes[np.argsort([crc32(names[gene].encode()) for gene in genes])]
 
 
-def pilot_of(names: list[str], genes: Array, n_parts: int = 1) -> Array:
-    return np.sort(drawn_by_name(names, genes)[: PILOT_GENES // n_parts])
+def pilot_of(names: list[str], genes: Array) -> Array:
+    return np.sort(drawn_by_name(names, genes)[:PILOT_GENES])
 
 
 def _why_unfit(index: IndexPlan, depth_is_own: bool) -> str | None:
