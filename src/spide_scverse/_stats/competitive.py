@@ -1,7 +1,9 @@
 """The competitive test of a set of genes, with patients as the replicates."""
 
 import numpy as np
+import torch
 from scipy import sparse
+from torch.nn.functional import embedding_bag
 
 from spide_scverse._arrays import Array
 
@@ -9,12 +11,13 @@ from spide_scverse._arrays import Array
 def compare_sets(sets: sparse.csr_array, usable: Array, z: Array, errors: Array, df: Array) -> Array:
     """The mean `z` of each set less that of the other genes: its estimate, variance, df and genes (4, sets).
 
-    `sets` is (sets, genes), and `errors` (genes, patients) has each patient's part in each `z`. Averaging those before
-    they are squared carries the correlation between genes. Where genes differ by more than their errors, that spread is
-    added, so that one strong gene does not carry a set.
+    `sets` (sets, genes) stores only ones, and `errors` (genes, patients) has each patient's part in each `z`.
+    Averaging those before they are squared carries the correlation between genes. Where genes differ by more than
+    their errors, that spread is added, so that one strong gene does not carry a set.
     """
     values = np.where(usable[:, None], np.column_stack([np.ones(len(z)), df, z, errors]), 0)
-    inside = (sets @ values.astype(sets.dtype)).astype(float)
+    genes, starts, by_gene = map(torch.from_numpy, (sets.indices, sets.indptr[:-1], values.astype(sets.dtype)))
+    inside = embedding_bag(genes, by_gene, starts, mode="sum").double().numpy()
     outside = values.sum(0) - inside
     n, n_outside = inside[:, 0].clip(1), outside[:, 0].clip(1)
     difference = inside[:, 2:] / n[:, None] - outside[:, 2:] / n_outside[:, None]
