@@ -37,7 +37,7 @@ def largest_first[Item, Result](
     order = sorted(range(len(items)), key=lambda i: -size(items[i]))
     n_large = sum(size(item) >= MIN_ROWS_FOR_A_THREAD for item in items)
     batches = [order[n_large:], *([i] for i in order[:n_large])]
-    with ThreadPoolExecutor(n_jobs) as workers:
+    with torch_threads(n_jobs) as workers:
         done = workers.map(lambda batch: [(i, function(items[i])) for i in batch], batches)
         results = dict(chain.from_iterable(done))
     return [results[i] for i in range(len(items))]
