@@ -96,12 +96,8 @@ class Mixture:
             score.index_add_(
                 0, slabs.group[run], (columns @ (parts * self.residuals[run, :, None]).flatten(2)).double()
             )
-        of_columns, part = (
-            pair_numbers(n_columns, packed.device).view(n_columns, -1),
-            torch.arange(n_parts).to(slabs.group),
-        )
-        apart = (part[:, None] - part).abs()
-        of_parts = apart * n_parts - apart * (apart - 1) // 2 + part[:, None].minimum(part)
+        of_columns = pair_numbers(n_columns, packed.device).view(n_columns, -1)
+        of_parts = _numbered_by_diagonal(n_parts, packed.device)
         place = (of_columns[:, None, :, None] * n_pairs + of_parts[:, None]).flatten()
         information = take_last(packed.view(len(packed), -1, n_genes).mT, place).unflatten(2, (n_columns * n_parts, -1))
         score = score.view(len(score), -1, n_genes).mT.contiguous()
@@ -116,6 +112,13 @@ class Mixture:
             information.index_add_(0, tiles.slabs.group[run], sums @ sums.mT, alpha=-1)
             score.index_add_(0, tiles.slabs.group[run], taken_up[..., 0].double(), alpha=-1)
         return information.double(), score, variance
+
+
+def _numbered_by_diagonal(n: int, device: torch.device) -> Tensor:
+    """The pair that each entry of a symmetric matrix is, counting along the main diagonal first."""
+    row = torch.arange(n, device=device)
+    apart = (row[:, None] - row).abs()
+    return apart * n - apart * (apart - 1) // 2 + row[:, None].minimum(row)
 
 
 def _absorbed(information: Tensor, score: Tensor, n: int, ridge: float) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,10 @@ SLAB_OVERHEAD_ITEMS = 10
 
 
 def large_array(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """Uninitialised, in float32. Numpy asks for huge pages, which are five times as quick to fill as torch's memory."""
+    """Uninitialised, in float32, for memory that is taken and freed with every block.
+
+    Numpy asks for huge pages, which are five times as quick to fill once the system has them at hand.
+    """
     if like.is_cpu:
         return torch.from_numpy(np.empty(shape, np.float32))
     return like.new_empty(shape, dtype=torch.float32)

@@ -90,8 +90,8 @@ def _in_float64(piece: Piece) -> Piece:
 
 
 def _magnitudes(piece: Piece) -> Piece:
-    """Scaled values, which least squares takes, count towards a library by their size."""
-    return abs(piece) if (piece if isinstance(piece, np.ndarray) else piece.data).min(initial=0) < 0 else piece
+    """Scaled values, which least squares takes, count towards a library by their size. They are never held dense."""
+    return abs(piece) if not isinstance(piece, np.ndarray) and piece.data.min(initial=0) < 0 else piece
 
 
 def _group_sums(piece: Piece, group: Array) -> tuple[Array, Array]:

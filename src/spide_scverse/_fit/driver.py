@@ -23,11 +23,11 @@ from spide_scverse._fit.groups import niche_groups
 from spide_scverse._fit.leakage import with_leakage
 from spide_scverse._fit.methods import estimator_for
 from spide_scverse._fit.methods.estimator import PatientEvidence
-from spide_scverse._fit.plan import PILOT_GENES, Plan, drawn_by_name, plan_new_fit
+from spide_scverse._fit.plan import Plan, plan_new_fit
 from spide_scverse._fit.promise import promising
 from spide_scverse._fit.pseudobulk import Totals
 from spide_scverse._fit.screening import REFIT_TOLERANCE, FirstLook, WithoutNiches, first_look
-from spide_scverse._fit.spot_plan import plan_spots
+from spide_scverse._fit.spot_plan import pilot_for_parts, plan_spots
 from spide_scverse._fit.stream import Request, Stream
 from spide_scverse._model import Cohort, Estimates, Fit, Settings, Slopes
 from spide_scverse._stats.across import Contrasts, across_patients, to_numpy
@@ -153,14 +153,9 @@ def _reference_slopes(context: Context, weighted: Weighted, arm: Tensor) -> Arra
 
 
 def _pilot(stream: Stream, number: int) -> Request[BlockResult]:
-    """The pilot's block is filled up with other genes, since a wider block costs less per gene.
-
-    The parts of a spot share what the pilot sets, so there fewer genes will do, if they span the range of brightness.
-    """
-    index = stream.plan.index[number]
-    pilot, n_parts = drawn_by_name(stream.cohort.genes, index.pilot), stream.contexts[number].n_parts
-    step = max(len(pilot) * n_parts // PILOT_GENES, 1) if n_parts > 1 else 1
-    pilot = np.sort(pilot[index.totals[pilot].argsort(kind="stable")][::step])
+    """The pilot's block is filled up with other genes, since a wider block costs less per gene."""
+    index, n_parts = stream.plan.index[number], stream.contexts[number].n_parts
+    pilot = index.pilot if n_parts == 1 else pilot_for_parts(stream.cohort.genes, index, n_parts)
     size = chunks(len(index.fitted), stream.genes_per_task(number))[0].stop
     first = np.union1d(pilot, np.setdiff1d(index.reported, pilot)[: max(size - len(pilot), 0)])
     return Request(number, first, partial(estimate_genes, shared=Shared(pilot=first.searchsorted(pilot))), True)

@@ -69,9 +69,7 @@ class CountSource:
         else:
             counts = self.counts.read(rows := transfer.rows, genes)
             batch = counts, transfer.received(counts, self.rates, self.n_jobs, self.factor, self._leaked_type)
-        position = np.zeros(self.counts.shape[0], int)
-        position[rows] = np.arange(len(rows))
-        return [Piece(batch, position[cells], genes.searchsorted(some)) for cells, some in selections]
+        return [Piece(batch, rows.searchsorted(cells), genes.searchsorted(some)) for cells, some in selections]
 
 
 def with_leakage(cohort: Cohort, plan: Plan, settings: Settings, n_jobs: int) -> Plan:

@@ -8,7 +8,7 @@ from scipy.optimize import nnls
 from spide_scverse._arrays import Array, membership
 from spide_scverse._cells.index_cells import IndexCells
 from spide_scverse._fit.parts import MIN_SHARE, is_testable
-from spide_scverse._fit.plan import Plan, plan_new_fit
+from spide_scverse._fit.plan import PILOT_GENES, IndexPlan, Plan, drawn_by_name, plan_new_fit
 from spide_scverse._model import Cohort, Exclusion, Settings
 
 # Of a gene's mean level. No type is taken to lack a gene altogether, so that a patient's counts can say otherwise.
@@ -52,6 +52,13 @@ def plan_spots(cohort: Cohort, settings: Settings, n_jobs: int) -> Plan:
         leakage=replace(plan.leakage, from_each=np.zeros((len(cohort.types),) * 2)),
         exclusions=[replace(left, index_type=None) for left in plan.exclusions] + lacking,
     )
+
+
+def pilot_for_parts(names: list[str], index: IndexPlan, n_parts: int) -> Array:
+    """The parts of a spot share what the pilot sets, so fewer genes will do, if they span the range of brightness."""
+    pilot = drawn_by_name(names, index.pilot)
+    by_brightness = pilot[index.totals[pilot].argsort(kind="stable")]
+    return np.sort(by_brightness[:: max(len(pilot) * n_parts // PILOT_GENES, 1)])
 
 
 def _levels(gram: Array, sums: Array) -> Array:

@@ -98,10 +98,8 @@ class Stream:
     def _context(self, cells: IndexCells) -> Context:
         resources, device = self.resources, torch.device(self.resources.device)
         weights = None if self.cohort.weights is None else self.cohort.weights[cells.rows]
-        n_niches = len(of_kind(self.cohort.niches, "type"))
-        elements_per_gene = cells.elements_per_gene(n_niches)
-        if weights is not None:
-            elements_per_gene = MAX_PARTS * cells.elements_per_gene(MAX_PARTS * n_niches)
+        n_parts, n_niches = 1 if weights is None else MAX_PARTS, len(of_kind(self.cohort.niches, "type"))
+        elements_per_gene = n_parts * cells.elements_per_gene(n_parts * n_niches)
         # A cluster's free memory is not known here.
         size = resources.block_size or block_size(
             elements_per_gene, torch.device("cpu") if resources.client else device
